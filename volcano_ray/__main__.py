@@ -1,0 +1,3 @@
+from volcano_ray.cli import main
+
+main()

@@ -1,0 +1,81 @@
+"""The Python interface to batch inference: a Ray Dataset in, a Ray Dataset out."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import fields
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from volcano_ray import storage
+from volcano_ray.batch.cluster import connect
+from volcano_ray.batch.grouping import image_key
+from volcano_ray.batch.pool import plan_pool
+from volcano_ray.batch.worker import DatasetWorker, packed
+from volcano_ray.errors import InputError
+from volcano_ray.inputs.questions import locate
+from volcano_ray.inputs.user_files import COLUMNS, check_columns
+from volcano_ray.sample import Sample, carried_name
+from volcano_ray.settings import MethodSettings, ModelSettings
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+_KEY = "_volcano_ray_image"
+
+
+def answer(
+    dataset: Dataset,
+    model: str | os.PathLike[str] | None = None,
+    *,
+    images: str | os.PathLike[str] = ".",
+    replicas: int | None = None,
+    **settings: Any,
+) -> Dataset:
+    """Adds `answer`, `error` and `trace` (JSON text) to each row. Rows come back in any order.
+
+    Rows are those of `volcano-ray run`, with paths relative to `images`. The other keywords are
+    the fields of `ModelSettings` and `MethodSettings`.
+    """
+    of_model, of_method = ({f.name for f in fields(c)} for c in (ModelSettings, MethodSettings))
+    if unknown := settings.keys() - of_model - of_method:
+        raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")
+    name = None if model is None else os.fspath(model)
+    model_settings = ModelSettings(
+        model=name, **{k: settings[k] for k in settings.keys() & of_model}
+    )
+    method = MethodSettings(**{k: settings[k] for k in settings.keys() & of_method})
+    connect()
+    pool = plan_pool(model_settings, method, replicas)
+    root = storage.absolute(images)
+    blocks = (
+        dataset.map_batches(partial(_add_key, root=root), batch_size=None, batch_format="pyarrow")
+        .sort(_KEY)  # equal keys land in one block. Unlike groupby, it needs no CPUs of its own
+        .map_batches(partial(_pack, root=root), batch_size=None, batch_format="pyarrow")
+        .repartition(target_num_rows_per_block=pool.block_rows, strict=True)
+    )
+    return pool.map(blocks, DatasetWorker)
+
+
+def _samples(table: pa.Table, root: str) -> list[Sample]:
+    check_columns("the dataset", table.column_names)
+    rows = table.select([name for name in table.column_names if name in COLUMNS]).to_pylist()
+    return [Sample.from_row("", row).with_images(partial(locate, root=root)) for row in rows]
+
+
+def _add_key(table: pa.Table, root: str) -> pa.Table:
+    keys = [image_key(sample) for sample in _samples(table, root)]
+    return table.append_column(_KEY, pa.array(keys, pa.string()))
+
+
+def _pack(table: pa.Table, root: str) -> pa.Table:
+    """One row for each image."""
+    groups: dict[str, list[int]] = {}
+    for index, key in enumerate(table[_KEY].to_pylist()):
+        groups.setdefault(key, []).append(index)
+    table = table.drop_columns(_KEY)
+    table = table.rename_columns([carried_name(n, table.column_names) for n in table.column_names])
+    parts = (table.take(indices) for indices in groups.values())
+    return pa.concat_tables(packed((_samples(rows, root), rows)) for rows in parts)

@@ -1,0 +1,33 @@
+"""Keeps an image's questions together, so that one actor reads and encodes it once."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+from volcano_ray.sample import ImageSource, Sample
+
+
+def image_key(sample: Sample) -> str:
+    """Equal for samples that start with the same image, or that have none and ask the same."""
+    first = sample.images[0] if sample.images else sample.messages
+    return hashlib.sha256(first if isinstance(first, bytes) else ascii(first).encode()).hexdigest()
+
+
+def blocks(
+    samples: Mapping[int, Sample], locate: Callable[[ImageSource], ImageSource], least_rows: int
+) -> Iterator[dict[int, Sample]]:
+    """Whole images, in order of first mention, with their sources made loadable."""
+    groups: dict[str, list[int]] = defaultdict(list)
+    for row, sample in samples.items():
+        groups[image_key(sample)].append(row)
+    block: dict[int, Sample] = {}
+    for rows in groups.values():
+        located = {s: locate(s) for s in {s for row in rows for s in samples[row].images}}
+        block |= {row: samples[row].with_images(located.__getitem__) for row in rows}
+        if len(block) >= least_rows:
+            yield block
+            block = {}
+    if block:
+        yield block

@@ -1,0 +1,119 @@
+"""What identifies a run, where it goes by default, and whether a folder holds the same one."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path, PurePath
+from typing import Any
+
+from volcano_ray import storage
+from volcano_ray.batch.pool import Pool
+from volcano_ray.errors import InputError, SampleError
+from volcano_ray.images import load_image
+from volcano_ray.inputs.questions import Questions
+from volcano_ray.models.repository import Repository
+from volcano_ray.sample import ImageSource, Outcome, Sample
+from volcano_ray.settings import flag
+
+_SPEED_ONLY = ("device", "kv_memory", "threads", "concurrency")
+_MODELS = ("model", "model_base", "vision_tower")
+_ROW_DIGEST = 12  # hex digits
+
+
+def describe(task: str, pool: Pool, questions: Questions) -> dict[str, Any]:
+    """The manifest: all that can change an answer, and no path that a job's upload would change."""
+    settings = {k: v for k, v in asdict(pool.model).items() if k not in _SPEED_ONLY}
+    local = [k for k in _MODELS if not pool.model.endpoint and os.path.isabs(settings[k] or "")]
+    return {
+        "task": task,
+        "settings": settings | asdict(pool.method),
+        "folders": {key: Repository(settings[key]).revision() for key in local},
+        "rows": "".join(map(_row_digest, questions.samples)),
+    }
+
+
+def run_location(out: str | None, manifest: Mapping[str, Any]) -> str:
+    runs = Path.home() / "volcano-ray" / "runs"
+    if out is None:
+        settings = manifest["settings"]
+        identity = json.dumps([_comparable(manifest), manifest["rows"]], sort_keys=True)
+        name = f"{manifest['task']}-{PurePath(settings['model']).name}-{settings['mode']}"
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
+        return str(runs / f"{re.sub(r'[^A-Za-z0-9_.+-]', '_', name)}-{digest}")
+    location = storage.absolute(out)
+    # `ray job submit --working-dir` runs in a temporary copy, which Ray deletes.
+    if copy := re.match(r".*/runtime_resources/working_dir_files(/[^/]+)?/?", location):
+        return str(runs / location[copy.end() :])
+    return location
+
+
+def check_same_run(
+    location: str, saved: Mapping[str, Any], wanted: Mapping[str, Any], questions: Questions
+) -> None:
+    then, now = _comparable(saved), _comparable(wanted)
+    differences = [
+        f"{'the task' if key == 'task' else flag(key)} was {then[key]!r} and is now {now[key]!r}"
+        for key in now
+        if key in then
+        and then[key] != now[key]
+        and (key != "revision" or then["model"] == now["model"])
+    ]
+    before, after = saved["rows"], wanted["rows"]
+    if len(before) != len(after):
+        counts = len(before) // _ROW_DIGEST, len(after) // _ROW_DIGEST
+        differences.append(
+            "the input had {} rows and now has {} (--limit, or the data)".format(*counts)
+        )
+    elif before != after:
+        row = next(at for at, digit in enumerate(before) if digit != after[at]) // _ROW_DIGEST
+        differences.append(f"the input differs at row {row + 1} (id {questions.samples[row].id})")
+    if differences:
+        raise _refusal(location, differences)
+
+
+def check_same_images(location: str, questions: Questions, done: Mapping[int, Outcome]) -> None:
+    """Answers are kept only if the local files behind them have not changed."""
+    answered: dict[ImageSource, str] = {}
+    for row, outcome in done.items():
+        answered.update(zip(questions.samples[row].images, outcome.image_digests, strict=True))
+
+    def change(source: ImageSource) -> str | None:
+        path = questions.locate(source)
+        if not isinstance(path, str) or "://" in path or not os.path.exists(path):
+            return None  # embedded, remote, or on a disk that only the workers see
+        try:
+            same = load_image(path).digest == answered[source]
+        except SampleError as error:
+            return str(error)
+        return None if same else f"the input image {path} has changed"
+
+    with ThreadPoolExecutor() as threads:
+        if changes := [each for each in threads.map(change, answered) if each]:
+            raise _refusal(location, changes[:3])
+
+
+def _comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """A model folder counts by its content, so that it may move."""
+    folders = {key: f"a folder with content {d[:12]}" for key, d in manifest["folders"].items()}
+    return {"task": manifest["task"], **manifest["settings"], **folders}
+
+
+def _row_digest(sample: Sample) -> str:
+    messages = [(m.role, m.text, m.images) for m in sample.messages]
+    row = [sample.id, messages, sample.system, sample.columns, sample.overrides]
+    text = json.dumps(row, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:_ROW_DIGEST]
+
+
+def _refusal(location: str, differences: list[str]) -> InputError:
+    listed = "".join(f"\n  {difference}" for difference in differences)
+    return InputError(
+        f"{location} holds a different run:{listed}\n"
+        "Undo that to resume it, or choose another --out."
+    )

@@ -1,0 +1,142 @@
+"""A resumable run: from questions to a folder with every answer and a summary."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from volcano_ray.batch import grouping, resume
+from volcano_ray.batch.cluster import connect
+from volcano_ray.batch.folder import RunFolder
+from volcano_ray.batch.pipeline import stream_reports
+from volcano_ray.batch.pool import Pool, plan_pool
+from volcano_ray.batch.worker import Report
+from volcano_ray.inputs.questions import Questions
+from volcano_ray.sample import Outcome, Sample
+from volcano_ray.settings import MethodSettings, ModelSettings
+from volcano_ray.tasks import SUMMARY_FORMAT
+
+Scorer = Callable[[Sequence[Sample], Mapping[str | int, str | None]], dict[str, Any]]
+
+
+class Watcher(Protocol):
+    def start(self, location: str, pool: Pool, done: int, total: int) -> None: ...
+
+    def advance(self, done: int, per_second: float) -> None: ...
+
+
+@dataclass(frozen=True)
+class Finished:
+    outcomes: list[Outcome]  # in input order
+    summary: dict[str, Any]
+
+
+def run(
+    task: str,
+    questions: Questions,
+    model: ModelSettings,
+    method: MethodSettings,
+    *,
+    out: str | None,
+    replicas: int | None,
+    watcher: Watcher,
+    scorer: Scorer | None = None,
+) -> Finished:
+    began = time.monotonic()
+    connect()
+    pool = plan_pool(model, method, replicas)
+    manifest = resume.describe(task, pool, questions)
+    folder = RunFolder(resume.run_location(out, manifest))
+    samples = questions.samples
+    with folder.locked():
+        done = _open(folder, manifest, questions)
+        resumed = len(done)
+        watcher.start(folder.location, pool, resumed, len(samples))
+        pending = {row: sample for row, sample in enumerate(samples) if row not in done}
+        latest: dict[str, Report] = {}
+        blocks = grouping.blocks(pending, questions.locate, pool.block_rows)
+        for reports in stream_reports(blocks, pool) if pending else ():
+            fresh = {row: each for report in reports for row, each in report.outcomes.items()}
+            folder.write_part(samples, fresh)
+            done |= fresh
+            latest |= {r.replica: r for r in sorted([*latest.values(), *reports], key=_busy)}
+            _record_dtype(folder, manifest, reports[0])
+            watcher.advance(len(done), (len(done) - resumed) / max(map(_busy, latest.values())))
+        outcomes = [done[row] for row in range(len(samples))]
+        folder.write_answers(samples, outcomes)
+        counters: Counter[str] = Counter()
+        for report in latest.values():
+            counters.update(report.counters)
+        summary = {
+            "format": SUMMARY_FORMAT,
+            "task": task,
+            "out": folder.location,
+            **_tally(outcomes),
+            **_scores(samples, outcomes, scorer),
+            "settings": manifest["settings"],
+            "model_revision": pool.model.revision,
+            "dtypes": manifest["dtypes"],
+            "resumed": resumed,
+            "replicas": len(latest),
+            "counters": dict(counters),
+            "timings": {
+                "total_seconds": time.monotonic() - began,
+                "answering_seconds": max(map(_busy, latest.values()), default=0.0),
+            },
+        }
+        folder.write_summary(summary)
+    return Finished(outcomes, summary)
+
+
+def _open(folder: RunFolder, manifest: dict[str, Any], questions: Questions) -> dict[int, Outcome]:
+    saved = folder.manifest()
+    done = folder.outcomes() if saved else {}
+    # A folder whose run gave no answer, on a mistyped setting say, has nothing to protect.
+    if saved and done:
+        resume.check_same_run(folder.location, saved, manifest, questions)
+        resume.check_same_images(folder.location, questions, done)
+    manifest["dtypes"] = saved["dtypes"] if saved and done else []
+    folder.write_manifest(manifest)
+    return done
+
+
+def _record_dtype(folder: RunFolder, manifest: dict[str, Any], report: Report) -> None:
+    if not report.settings.endpoint and report.settings.dtype not in manifest["dtypes"]:
+        manifest["dtypes"].append(report.settings.dtype)
+        folder.write_manifest(manifest)
+
+
+def _busy(report: Report) -> float:
+    return report.busy_seconds
+
+
+def _tally(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    traces = [outcome.trace for outcome in outcomes if outcome.trace]
+    usage: Counter[str] = Counter()
+    for trace in traces:
+        usage.update(trace["usage"])
+    tally = {
+        "samples": len(outcomes),
+        "failed": len(outcomes) - len(traces),
+        "truncated": sum(bool(trace["truncated"]) for trace in traces),
+        "usage": dict(usage),
+    }
+    if loops := [trace for trace in traces if "rounds" in trace]:
+        accepted = sum(any(r["decision"] == "accepted" for r in t["rounds"]) for t in loops)
+        tally["loop"] = {"revised": accepted, "stops": dict(Counter(t["stop"] for t in loops))}
+    return tally
+
+
+def _scores(
+    samples: Sequence[Sample], outcomes: Sequence[Outcome], scorer: Scorer | None
+) -> dict[str, Any]:
+    if scorer is None:
+        return {"metrics": {}, "groups": {}, "official": None}
+    pairs = list(zip(samples, outcomes, strict=True))
+    scores = scorer(samples, {sample.id: outcome.answer for sample, outcome in pairs})
+    if initial := {s.id: o.trace["initial"] for s, o in pairs if o.trace and "initial" in o.trace}:
+        scores["initial"] = scorer(samples, initial)
+    return scores

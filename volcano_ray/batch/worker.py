@@ -1,0 +1,108 @@
+"""The Ray Data actors. Each holds one replica, whose engine all its blocks share."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import pickle
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from volcano_ray.errors import VolcanoError
+from volcano_ray.replica import Replica
+from volcano_ray.sample import Outcome, Sample
+from volcano_ray.settings import MethodSettings, ModelSettings
+
+
+def packed(value: object) -> pa.Table:
+    """One row, so that Ray never splits an image's questions between blocks."""
+    return pa.table({"packed": pa.array([pickle.dumps(value)], pa.large_binary())})
+
+
+def unpacked(table: pa.Table) -> list[Any]:
+    return [pickle.loads(each) for each in table["packed"].to_pylist()]
+
+
+def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:
+    traces = [each.trace and json.dumps(each.trace) for each in outcomes]
+    return {
+        "answer": pa.array([each.answer for each in outcomes], pa.string()),
+        "error": pa.array([each.error for each in outcomes], pa.string()),
+        "trace": pa.array(traces, pa.string()),
+    }
+
+
+def _load(model: ModelSettings) -> Replica:
+    if model.threads:
+        import psutil
+
+        # Ray counts hyperthreads, and torch is slower with more threads than cores.
+        model = replace(model, threads=min(model.threads, psutil.cpu_count(logical=False) or 1))
+    return Replica(**asdict(model))
+
+
+class DatasetWorker:
+    """Takes packed (samples, their rows), and gives the rows with their answers."""
+
+    def __init__(self, model: ModelSettings, method: MethodSettings) -> None:
+        self._replica, self._method = _load(model), method
+
+    async def __call__(self, block: pa.Table) -> AsyncIterator[pa.Table]:
+        for table in await asyncio.gather(*(self._answer(*each) for each in unpacked(block))):
+            yield table
+
+    async def _answer(self, samples: list[Sample], rows: pa.Table) -> pa.Table:
+        outcomes = await self._replica.answer_samples(samples, self._method)
+        for name, column in outcome_columns(outcomes).items():
+            rows = rows.append_column(name, column)
+        return rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    outcomes: dict[int, Outcome]  # by row of the input
+    replica: str
+    settings: ModelSettings  # with the dtype that this replica chose
+    counters: dict[str, int]  # since it was loaded
+    busy_seconds: float  # since its first block
+
+
+class RunWorker:
+    """Takes packed {row: sample}. Gives a packed Report, or the error that should stop the run.
+
+    Raised here, that error would reach the user inside pages of Ray's tracebacks.
+    """
+
+    def __init__(self, model: ModelSettings, method: MethodSettings) -> None:
+        self._method, self._name = method, uuid.uuid4().hex
+        self._started: float | None = None
+        self._replica: Replica | VolcanoError
+        try:
+            self._replica = _load(model)
+        except VolcanoError as error:
+            self._replica = error
+
+    async def __call__(self, block: pa.Table) -> AsyncIterator[pa.Table]:
+        for samples in unpacked(block):
+            try:
+                yield packed(await self._report(samples))
+            except VolcanoError as error:
+                yield packed(error)
+
+    async def _report(self, samples: dict[int, Sample]) -> Report:
+        if isinstance(self._replica, VolcanoError):
+            raise self._replica
+        self._started = self._started or time.monotonic()
+        outcomes = await self._replica.answer_samples(list(samples.values()), self._method)
+        return Report(
+            outcomes=dict(zip(samples, outcomes, strict=True)),
+            replica=self._name,
+            settings=self._replica.settings,
+            counters=self._replica.counters(),
+            busy_seconds=time.monotonic() - self._started,
+        )

@@ -1,0 +1,40 @@
+"""Prints the demo."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from volcano_ray.cli.printing import output, plain, show_answer
+from volcano_ray.sample import Outcome, Sample
+from volcano_ray.tasks.demo import LOOP_PHOTO, LOOP_QUESTION, SETTINGS
+from volcano_ray.tasks.pope import read_yes_no
+
+
+def show_demo(
+    samples: Sequence[Sample], outcomes: Sequence[Outcome], summary: Mapping[str, Any]
+) -> None:
+    output.rule("Volcano: critique, revise, decide")
+    output.print(f"Photo: {LOOP_PHOTO}. {LOOP_QUESTION}\n")
+    show_answer(outcomes[0].answer or "", outcomes[0].trace or {})
+    output.print("\nThe loop helps only a model that was trained for it, such as Volcano 7B.\n")
+
+    output.rule("Residual Visual Decoding: is the object there, after a false claim?")
+    table = Table("photo", "the history claims", "truth", *SETTINGS, box=box.SIMPLE)
+    for column in table.columns:
+        column.no_wrap, column.max_width = True, 12 if column.header in SETTINGS else None
+    for first in range(1, len(samples), len(SETTINGS)):
+        case = samples[first].columns
+        said = [
+            plain(
+                each.answer or "", "green" if read_yes_no(each.answer) == case["label"] else "red"
+            )
+            for each in outcomes[first : first + len(SETTINGS)]
+        ]
+        table.add_row(case["image"], case["claim"].partition(" in the")[0], case["label"], *said)
+    table.add_section()
+    table.add_row(
+        "accuracy", "", "", *(f"{summary['groups'][s]['accuracy']:.0%}" for s in SETTINGS)
+    )
+    output.print(table)

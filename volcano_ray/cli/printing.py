@@ -1,0 +1,115 @@
+"""Results go to standard output, and everything else to standard error."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from volcano_ray.settings import MethodSettings, ModelSettings
+
+output = Console(markup=False, emoji=False, highlight=False)
+notes = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_DECISIONS = {
+    "accepted": "the revision is taken",
+    "kept": "the earlier answer is kept",
+    "unreadable": "the reply names neither, so the earlier answer is kept",
+    "unchanged": "the revision is the same as the answer",
+    "empty": "the revision is empty, so the earlier answer is kept",
+}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text from a model or a file, which must not steer the terminal."""
+    return Text(_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), style)
+
+
+def note(text: str) -> None:
+    notes.print(plain(text), soft_wrap=True)
+
+
+def complain(text: str) -> None:
+    notes.print(Text("error: ", "bold red") + plain(text), soft_wrap=True)
+
+
+def emit_json(value: Mapping[str, Any]) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def announce(model: ModelSettings, method: MethodSettings | None) -> None:
+    dtype = "" if model.dtype == "auto" else f" in {model.dtype}"
+    note(
+        f"Model: {model.model} on {model.endpoint or model.device}{'' if model.endpoint else dtype}"
+    )
+    if method:
+        note(f"Mode: {method.mode}")
+
+
+def show_answer(answer: str, trace: Mapping[str, Any]) -> None:
+    steps = Table.grid(padding=(0, 2))
+    steps.add_column(style="dim", no_wrap=True)
+    if any(trace.get("alpha", ())):
+        weighed = zip(trace["tokens"], trace["alpha"], strict=True)
+        steps.add_row("alpha", plain(" ".join(f"{t.strip()}({a:.2f})" for t, a in weighed if t)))
+    if "rounds" in trace:
+        steps.add_row("initial", plain(trace["initial"]))
+        for number, each in enumerate(trace["rounds"], 1):
+            votes = "".join(
+                f"{vote['reply']!r} with the revision as {vote['revision_is']}: "
+                for vote in each["votes"]
+            )
+            steps.add_row(f"critique {number}", plain(each["feedback"]))
+            steps.add_row(f"revise {number}", plain(each["revision"]))
+            steps.add_row(f"decide {number}", plain(votes + _DECISIONS[each["decision"]]))
+        steps.add_row("stop", trace["stop"])
+    if steps.row_count:
+        output.print(steps, "")
+    output.print(plain(answer, "bold"), soft_wrap=True)
+    if trace["truncated"]:
+        note(f"Reached the token limit in: {', '.join(trace['truncated'])}.")
+
+
+def show_scores(summary: Mapping[str, Any]) -> None:
+    table = Table("", *summary["metrics"], box=box.SIMPLE)
+
+    def add(name: str, metrics: Mapping[str, float], style: str = "") -> None:
+        table.add_row(
+            plain(name), *(f"{100 * value:.1f}" for value in metrics.values()), style=style
+        )
+
+    for name, metrics in summary["groups"].items():
+        add(name, metrics)
+    table.add_section()
+    if "initial" in summary:
+        add("initial answers", summary["initial"]["metrics"])
+    add("final answers" if "initial" in summary else "overall", summary["metrics"], "bold")
+    add("by the official rule", summary["official"])
+    output.print(table)
+    output.print(
+        f"{summary['samples']:,} questions. {summary['missing']:,} missing and "
+        f"{summary['unreadable']:,} unreadable answers count as wrong."
+    )
+    if summary.get("unmatched"):
+        output.print(f"{summary['unmatched']:,} answers are to other questions, and are left out.")
+    if loop := summary.get("loop"):
+        stops = ", ".join(f"{count:,} {reason}" for reason, count in loop["stops"].items())
+        output.print(f"The loop revised {loop['revised']:,} answers. Stops: {stops}.")
+
+
+def show_ending(summary: Mapping[str, Any], errors: Sequence[str]) -> None:
+    if summary["truncated"]:
+        note(f"{summary['truncated']:,} rows reached the token limit (`truncated` in the trace).")
+    if errors:
+        note(
+            f"{len(errors):,} of {summary['samples']:,} rows failed. The same command retries them."
+        )
+        for error, count in Counter(errors).most_common(3):
+            note(f"  {count:,} x {error}")
+    note(f"Answers: {summary['out']}/answers.jsonl")

@@ -1,0 +1,1 @@
+"""The local Generator: continuous batching over a prefix tree of cached keys and values."""

@@ -1,0 +1,180 @@
+"""The engine's loop: takes orders, steps the model, and hands out the tokens.
+
+Only `submit` and `cancel` may be called from other threads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from volcano_ray.chat import Blend, Finish, Sampling
+from volcano_ray.engine.job import Job, Pick, Rank
+from volcano_ray.engine.runner import Runner
+from volcano_ray.engine.scheduler import Limits, Scheduler
+from volcano_ray.errors import SampleError
+from volcano_ray.models.family import Family
+from volcano_ray.models.prompt import Prompt
+
+_REMEMBERED_RESULTS = 1024
+
+
+class Work(NamedTuple):
+    """All that decides a result. Equal work is done once."""
+
+    keys: tuple[tuple[int, ...], ...]
+    sampling: Sampling
+    blend: Blend | None
+    priority: int
+
+
+class Result(NamedTuple):
+    picks: list[Pick]
+    finish: Finish
+
+
+@dataclass(eq=False)
+class Order:
+    work: Work
+    prompts: list[Prompt]
+    asked_at: float
+    on_pick: Callable[[Pick], None] | None
+    result: Future[Result] = field(default_factory=Future)
+
+    def hear(self, picks: list[Pick]) -> None:
+        if self.on_pick:
+            for pick in picks:
+                self.on_pick(pick)
+
+    def settle(self, outcome: Result | BaseException) -> None:
+        with suppress(InvalidStateError):  # cancelled meanwhile
+            if isinstance(outcome, BaseException):
+                self.result.set_exception(outcome)
+            else:
+                self.result.set_result(outcome)
+
+
+class Core:
+    def __init__(self, family: Family, runner: Runner, limits: Limits, thread: Executor) -> None:
+        self.runner, self.counters = runner, runner.counters
+        self.scheduler = Scheduler(runner.capacity, limits, self.counters)
+        self._family, self._thread = family, thread
+        self._jobs: dict[Work, Job] = {}
+        self._orders: dict[Job, list[Order]] = {}
+        self._results: OrderedDict[Work, Result] = OrderedDict()
+        self._serials = itertools.count()
+        self._lock = threading.Lock()  # guards the next two
+        self._inbox: list[tuple[Callable[[Order], None], Order]] = []
+        self._looping = False
+
+    def submit(self, order: Order) -> None:
+        self._post(self._start, order)
+
+    def cancel(self, order: Order) -> None:
+        self._post(self._withdraw, order)
+
+    def forget(self) -> None:
+        """Empties every cache of an idle engine."""
+        self.scheduler.reset()
+        self.runner.forget_images()
+        self._results.clear()
+
+    def _post(self, action: Callable[[Order], None], order: Order) -> None:
+        with self._lock:
+            self._inbox.append((action, order))
+            if not self._looping:
+                self._thread.submit(self._loop)
+                self._looping = True
+
+    def _loop(self) -> None:
+        while True:
+            with self._lock:
+                inbox, self._inbox = self._inbox, []
+                if not inbox and not self.scheduler.busy:
+                    self._looping = False
+                    return
+            for action, order in inbox:
+                try:
+                    action(order)
+                except Exception as error:
+                    order.settle(error)
+            try:
+                self._step()
+            except Exception as error:  # out of memory, say: nobody may be left waiting
+                for job in self.scheduler.reset() or list(self._orders):
+                    self._end(job, error)
+
+    def _start(self, order: Order) -> None:
+        work = order.work
+        self.counters.requests += 1
+        if known := self._results.get(work):
+            self.counters.repeated_requests += 1
+            order.hear(known.picks)
+            order.settle(known)
+        elif job := self._jobs.get(work):
+            self.counters.repeated_requests += 1
+            order.hear(job.picks)
+            self._orders[job].append(order)
+        else:
+            rank = Rank(-work.priority, order.asked_at, next(self._serials))
+            self._jobs[work] = job = Job(order.prompts, work.sampling, work.blend, rank)
+            self._orders[job] = [order]
+            self.scheduler.add(job)
+
+    def _withdraw(self, order: Order) -> None:
+        job = self._jobs.get(order.work)
+        if job and order in self._orders[job]:
+            self._orders[job].remove(order)
+            if not self._orders[job]:
+                del self._orders[job], self._jobs[order.work]
+                self.scheduler.remove(job)
+
+    def _step(self) -> None:
+        step = self.scheduler.schedule()
+        for job in step.too_large:
+            self._end(job, self._too_large(job))
+        picks = self.runner.run(step) if step.chunks else []
+        for job, pick in zip(step.picking, picks, strict=True):
+            if isinstance(pick, Exception):
+                self._end(job, pick)
+                continue
+            job.append(pick)
+            self.counters.generated_tokens += 1
+            for order in self._orders[job]:
+                if order.on_pick:
+                    order.on_pick(pick)
+            if finish := self._finish(job):
+                self._end(job, Result(job.picks, finish))
+
+    def _finish(self, job: Job) -> Finish | None:
+        family = self._family
+        if not job.sampling.ignore_eos:
+            if job.picks[-1].id in family.stop_ids:
+                return "stop"
+            stop = family.stop_text
+            if stop and stop in family.codec.decode([p.id for p in job.picks[-len(stop) :]]):
+                return "stop"
+        return "length" if len(job.picks) == job.sampling.max_new_tokens else None
+
+    def _end(self, job: Job, outcome: Result | BaseException) -> None:
+        self.scheduler.remove(job)
+        orders = self._orders.pop(job)
+        del self._jobs[orders[0].work]
+        if isinstance(outcome, Result):
+            self._results[orders[0].work] = outcome
+            if len(self._results) > _REMEMBERED_RESULTS:
+                self._results.popitem(last=False)
+        for order in orders:
+            order.settle(outcome)
+
+    def _too_large(self, job: Job) -> SampleError:
+        return SampleError(
+            f"the request needs {job.unfilled:,} tokens of KV memory and the pool holds "
+            f"{self.runner.capacity:,}: raise --kv-memory"
+        )

@@ -1,0 +1,102 @@
+"""Choices that follow from the machine: device, dtype, kernels and the size of things."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+import shutil
+
+import torch
+
+from volcano_ray.engine.scheduler import Limits
+from volcano_ray.errors import InputError
+from volcano_ray.models.shape import DecoderShape
+from volcano_ray.settings import Device, Dtype
+
+GIB = 2**30
+_CPU_POOL_BYTES = 2 * GIB
+_GPU_WORKING_BYTES = 1.5 * GIB  # a full step's activations, logits and recorded graphs
+_GPU_POOL_SHARE = 0.92
+_LEAST_POOL_TOKENS = 1024
+_MOST_POOL_TOKENS = 2**21
+
+LIMITS = {
+    "cpu": Limits(step_tokens=1024, step_tiles=2, contexts=256),
+    "cuda": Limits(step_tokens=4096, step_tiles=16, contexts=512),
+}
+VISION_BATCH = {"cpu": 1, "cuda": 16}
+
+
+def choose_device(asked: Device) -> torch.device:
+    if asked == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device cuda was asked for, but torch finds no CUDA device")
+    if asked != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def choose_dtype(asked: Dtype, device: torch.device) -> Dtype:
+    """16 bits only where the hardware has them: emulated, they are several times slower."""
+    if asked != "auto":
+        return asked
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+def can_use_triton(device: torch.device, shape: DecoderShape) -> bool:
+    if device.type != "cuda":
+        return False
+    # Triton builds its launcher with a C compiler, and its matrix products need Ampere or later.
+    usable = (
+        importlib.util.find_spec("triton") is not None
+        and any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang"))
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and shape.head_size in (16, 32, 64, 128)
+    )
+    if not usable:
+        logging.getLogger(__name__).warning(
+            "Using slower torch kernels: the fast ones need Triton, a C compiler and an Ampere "
+            "or later GPU."
+        )
+    return usable
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(device)[0] - _GPU_WORKING_BYTES)
+    import psutil
+
+    return psutil.virtual_memory().available
+
+
+def check_fits(
+    model: str, parameters: int, shape: DecoderShape, dtype: torch.dtype, free: int
+) -> None:
+    needed = (parameters + _LEAST_POOL_TOKENS * shape.kv_values_per_token) * dtype.itemsize
+    if needed > free:
+        raise InputError(
+            f"{model} needs {needed / GIB:.1f} GB in {str(dtype).removeprefix('torch.')} and "
+            f"{max(free, 0) / GIB:.1f} GB is free. Choose a smaller --model or more memory."
+        )
+
+
+def pool_tokens(
+    asked: int | None, shape: DecoderShape, dtype: torch.dtype, device: torch.device
+) -> int:
+    """To be called once the weights are loaded."""
+    per_token, free = shape.kv_values_per_token * dtype.itemsize, free_bytes(device)
+    if asked is not None:
+        if not per_token <= asked <= free:
+            raise InputError(
+                f"--kv-memory must lie between one token ({per_token:,} bytes) and the free "
+                f"memory ({free / GIB:.1f} GB)"
+            )
+        size: float = asked
+    elif device.type == "cuda":
+        size = free * _GPU_POOL_SHARE
+    else:  # room for RVD's three contexts at full length, and never most of the machine
+        size = min(max(_CPU_POOL_BYTES, 3 * shape.context * per_token), free / 2)
+    return min(int(size) // per_token, _MOST_POOL_TOKENS)

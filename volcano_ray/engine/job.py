@@ -1,0 +1,75 @@
+"""A request inside the engine. The scheduler owns its contexts; the engine, its picks."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from volcano_ray.chat import Blend, Sampling
+from volcano_ray.engine.prefix_tree import Node
+from volcano_ray.models.prompt import Prompt
+
+
+class Rank(NamedTuple):
+    """Smaller goes first."""
+
+    minus_priority: int
+    asked_at: float
+    serial: int
+
+
+class Pick(NamedTuple):
+    id: int
+    note: float | None = None
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+class Context:
+    """One token sequence. Of its `filled` slots, those past `node.end` are its own."""
+
+    __slots__ = ("filled", "keys", "node", "slots", "tiles")
+    node: Node  # held while the job runs
+
+    def __init__(self, prompt: Prompt, max_new_tokens: int) -> None:
+        self.keys = list(prompt.keys)
+        self.tiles = prompt.tiles
+        self.slots = np.empty(len(self.keys) + max_new_tokens, np.int32)
+        self.filled = 0
+
+
+class Job:
+    def __init__(
+        self, prompts: Sequence[Prompt], sampling: Sampling, blend: Blend | None, rank: Rank
+    ) -> None:
+        self.contexts = [Context(prompt, sampling.max_new_tokens) for prompt in prompts]
+        self.sampling = sampling
+        self.blend = blend
+        self.rank = rank
+        self.picks: list[Pick] = []
+        self.draws = random.Random(sampling.seed) if sampling.temperature else None
+
+    def __lt__(self, other: Job) -> bool:
+        return self.rank < other.rank
+
+    @property
+    def unfilled(self) -> int:
+        """Tokens to run before the next pick, if the cache gives none of them."""
+        return sum(len(context.keys) - context.filled for context in self.contexts)
+
+    def append(self, pick: Pick) -> None:
+        self.picks.append(pick)
+        for context in self.contexts:
+            context.keys.append(pick.id)
+
+
+class Chunk(NamedTuple):
+    """Positions `start:stop` of a context, to be run in this step."""
+
+    context: Context
+    start: int
+    stop: int
+    prefix: Node  # its last node that lies wholly before `start`

@@ -1,0 +1,83 @@
+"""Builds an engine from settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from volcano_ray.engine import hardware
+from volcano_ray.engine.decoder import Decoder
+from volcano_ray.engine.engine import Engine
+from volcano_ray.engine.runner import Runner
+from volcano_ray.engine.scheduler import Limits
+from volcano_ray.engine.torch_kernels import TorchKernels
+from volcano_ray.models.checkpoint import open_checkpoint
+from volcano_ray.models.families import family_of
+from volcano_ray.models.family import Family
+from volcano_ray.models.identity import pin
+from volcano_ray.models.weights import Weights
+from volcano_ray.settings import ModelSettings
+
+
+def load_engine(settings: ModelSettings) -> tuple[Engine, ModelSettings]:
+    """Also gives the settings with every automatic choice filled in."""
+    device = hardware.choose_device(settings.device)
+    settings = replace(
+        pin(settings, has_gpu=device.type == "cuda"),
+        device="cuda" if device.type == "cuda" else "cpu",
+        dtype=hardware.choose_dtype(settings.dtype, device),
+    )
+    checkpoint = open_checkpoint(settings)
+    return build_engine(
+        family_of(checkpoint, settings), checkpoint.read_weights, settings
+    ), settings
+
+
+def build_engine(
+    family: Family,
+    read_weights: Callable[[], Weights],
+    settings: ModelSettings,
+    limits: Limits | None = None,
+) -> Engine:
+    device = hardware.choose_device(settings.device)
+    dtype = getattr(torch, hardware.choose_dtype(settings.dtype, device))
+    limits = limits or hardware.LIMITS[device.type]
+    free = hardware.free_bytes(device)
+    hardware.check_fits(str(settings.model), family.parameter_count(), family.shape, dtype, free)
+    weights = read_weights()
+    # All torch work is on one thread, loading too: a second OpenMP team would slow the first.
+    thread = ThreadPoolExecutor(1, "engine")
+    runner = thread.submit(_load, family, weights, settings, device, dtype).result()
+    return Engine(family, runner, limits, thread)
+
+
+@torch.inference_mode()
+def _load(
+    family: Family,
+    weights: Weights,
+    settings: ModelSettings,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Runner:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    shape, triton = family.shape, None
+    if hardware.can_use_triton(device, shape):
+        from volcano_ray.engine.triton_kernels import TritonKernels
+
+        triton = TritonKernels(shape, device)
+    vision = family.load_vision(weights, device, dtype)
+    decoder = Decoder(shape, weights, triton or TorchKernels(shape, device), device, dtype)
+    weights.check_all_taken()
+    capacity = hardware.pool_tokens(settings.kv_bytes, shape, dtype, device)
+    runner = Runner(decoder, vision, capacity, hardware.VISION_BATCH[device.type])
+    if triton:
+        from volcano_ray.engine.graphs import StepGraphs
+
+        runner.replay = StepGraphs(decoder, triton, runner.pool).replay
+    return runner

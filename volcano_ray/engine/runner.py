@@ -1,0 +1,73 @@
+"""Runs one scheduled step on the device: vision tower, decoder, sampler."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from volcano_ray.engine.counters import Counters
+from volcano_ray.engine.decoder import Decoder
+from volcano_ray.engine.job import Pick
+from volcano_ray.engine.plan import Patch, Plan, plan
+from volcano_ray.engine.sampler import pick_tokens
+from volcano_ray.engine.scheduler import Step
+
+_KEPT_TILES = 64  # features outlive eviction from the pool, and serve a tile in another place
+
+
+class Runner:
+    def __init__(
+        self, decoder: Decoder, vision: nn.Module, capacity: int, vision_batch: int
+    ) -> None:
+        self.decoder, self.capacity = decoder, capacity
+        self.counters = Counters()
+        self.pool = decoder.new_pool(capacity + 1)  # padding rows write to the last slot
+        # Gives the logit rows' states from a recorded CUDA graph, or None if there is none to use.
+        self.replay: Callable[[Plan], Tensor | None] = lambda _: None
+        self._vision, self._vision_batch = vision, vision_batch
+        self._features: OrderedDict[int, Tensor] = OrderedDict()
+
+    @torch.inference_mode()
+    def run(self, step: Step) -> list[Pick | Exception]:
+        packed = plan(step)
+        self.counters.steps += 1
+        self.counters.computed_tokens += len(packed.ids)
+        self.counters.attended_keys += len(packed.key_slots)
+        states = self.replay(packed)
+        if states is None:
+            wanted = torch.from_numpy(packed.logit_rows).to(self.pool.device)
+            attend = self.decoder.kernels.attention(packed)
+            states = self.decoder.forward(self._embed(packed), self.pool, attend, wanted)
+        return pick_tokens(self.decoder.head(states), step.picking) if step.picking else []
+
+    def forget_images(self) -> None:
+        self._features.clear()
+
+    def _embed(self, packed: Plan) -> Tensor:
+        ids = torch.from_numpy(packed.ids).to(self.pool.device)
+        hidden = self.decoder.embedding.index_select(0, ids)
+        if packed.patches:
+            self._encode_new_tiles(packed.patches)
+            rows = np.concatenate([np.arange(p.row, p.row + p.length) for p in packed.patches])
+            hidden[torch.from_numpy(rows)] = torch.cat(
+                [self._features[p.tile.key][p.offset : p.offset + p.length] for p in packed.patches]
+            )
+            self.counters.image_tokens += len(rows)
+            while len(self._features) > _KEPT_TILES:
+                self._features.popitem(last=False)
+        return hidden
+
+    def _encode_new_tiles(self, patches: list[Patch]) -> None:
+        new = list({p.tile: None for p in patches if p.tile.key not in self._features})
+        for start in range(0, len(new), self._vision_batch):
+            tiles = new[start : start + self._vision_batch]
+            pixels = torch.from_numpy(np.stack([tile.pixels for tile in tiles]))
+            features = self._vision(pixels.to(self.pool.device).to(self.pool.dtype))
+            self._features.update(zip((t.key for t in tiles), features.unbind(), strict=True))
+        self.counters.vision_passes += len(new)
+        for patch in patches:
+            self._features.move_to_end(patch.tile.key)

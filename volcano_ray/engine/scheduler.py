@@ -1,0 +1,187 @@
+"""Decides which tokens run in each step, and keeps the KV pool within its bounds.
+
+Prompt tokens enter the tree when they are scheduled, before they are computed. Each layer stores
+all of a step's keys and values before it attends, so requests that arrive together share their
+prefix within one step. Jobs may be added or removed only between steps.
+"""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass, field
+
+from volcano_ray.engine.counters import Counters
+from volcano_ray.engine.job import Chunk, Context, Job
+from volcano_ray.engine.prefix_tree import PrefixTree
+
+_DECODE_HEADROOM = 32  # slots promised to each context at admission; preemption covers the rest
+# A new prefix may not take this last share of the pool. Otherwise it would evict the prefix of a
+# question that is between two of its stages.
+_KEPT_FOR_FOLLOW_UPS = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    step_tokens: int
+    step_tiles: int
+    contexts: int
+
+
+@dataclass
+class Step:
+    chunks: list[Chunk] = field(default_factory=list)
+    picking: list[Job] = field(default_factory=list)  # their last tokens are in this step
+    too_large: list[Job] = field(default_factory=list)  # dropped: they cannot fit even alone
+    tokens: int = 0
+    tiles: int = 0
+
+
+class Scheduler:
+    def __init__(self, capacity: int, limits: Limits, counters: Counters) -> None:
+        self.tree = PrefixTree(capacity)
+        self.running: dict[Job, None] = {}
+        self._limits = limits
+        self._counters = counters
+        self._waiting: set[Job] = set()
+        self._queue: list[Job] = []  # a heap, which keeps cancelled jobs until they surface
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self._waiting)
+
+    def add(self, job: Job) -> None:
+        self._waiting.add(job)
+        heapq.heappush(self._queue, job)
+
+    def remove(self, job: Job) -> None:
+        """Ends or cancels a job. What it computed stays as cache."""
+        self._waiting.discard(job)
+        if job in self.running:
+            del self.running[job]
+            for context in job.contexts:
+                self._release(context)
+
+    def reset(self) -> list[Job]:
+        """Empties the cache, which a failed step spoils. Drops and returns the running jobs."""
+        lost, self.running = list(self.running), {}
+        self.tree = PrefixTree(self.tree.capacity)
+        return lost
+
+    def schedule(self) -> Step:
+        step = Step()
+        self._make_room(step)
+        for job in sorted(self.running, key=lambda job: job.rank):
+            self._advance(job, step)
+        self._admit(step)
+        return step
+
+    def check(self) -> None:
+        contexts = (context for job in self.running for context in job.contexts)
+        self.tree.check([context.slots[context.node.end : context.filled] for context in contexts])
+
+    def _make_room(self, step: Step) -> None:
+        while sum(job.unfilled for job in self.running) > self.tree.available:
+            if len(self.running) == 1:
+                step.too_large.extend(self.running)
+                self.remove(step.too_large[-1])
+            else:
+                self._preempt_last()
+        while self.running and (first := self._first_waiting()):
+            outranks = first.rank.minus_priority < max(self.running).rank.minus_priority
+            if not outranks or self._fits(first, *self._load()):
+                break
+            self._preempt_last()
+
+    def _preempt_last(self) -> None:
+        job = max(self.running)
+        self.remove(job)
+        self.add(job)
+        self._counters.preemptions += 1
+
+    def _admit(self, step: Step) -> None:
+        if not self._waiting:
+            return
+        promised, contexts = self._load()
+        while (job := self._first_waiting()) and not self._is_full(step):
+            if self.running and not self._fits(job, promised, contexts):
+                break
+            self._waiting.remove(heapq.heappop(self._queue))
+            if not self.running and job.unfilled > self.tree.available:
+                step.too_large.append(job)
+                continue
+            self.running[job] = None
+            for context in job.contexts:
+                context.node = self.tree.root
+            self._advance(job, step)
+            promised += job.unfilled + _headroom(job)
+            contexts += len(job.contexts)
+
+    def _first_waiting(self) -> Job | None:
+        while self._queue and self._queue[0] not in self._waiting:
+            heapq.heappop(self._queue)
+        return self._queue[0] if self._queue else None
+
+    def _load(self) -> tuple[int, int]:
+        """Slots promised to the running jobs, and their number of contexts."""
+        promised = sum(job.unfilled + _headroom(job) for job in self.running)
+        return promised, sum(len(job.contexts) for job in self.running)
+
+    def _is_full(self, step: Step) -> bool:
+        return step.tokens >= self._limits.step_tokens or step.tiles > self._limits.step_tiles
+
+    def _fits(self, job: Job, promised: int, contexts: int) -> bool:
+        if contexts + len(job.contexts) > self._limits.contexts:
+            return False
+        found = [self.tree.measure(c.keys, len(c.keys) - 1) for c in job.contexts]
+        cached, held = map(sum, zip(*found, strict=True))
+        is_new_prefix = 2 * cached < job.unfilled
+        kept = self.tree.capacity * _KEPT_FOR_FOLLOW_UPS if is_new_prefix else 0
+        return job.unfilled - held + _headroom(job) <= self.tree.available - promised - kept
+
+    def _advance(self, job: Job, step: Step) -> None:
+        """Prefills what the step has room for. The contexts' last tokens all run in one step."""
+        chunks = [self._prefill(context, step) for context in job.contexts]
+        if any(context.filled < len(context.keys) - 1 for context in job.contexts):
+            step.chunks.extend(chunk for chunk in chunks if chunk.stop > chunk.start)
+            return
+        last_slots = self.tree.allocate(len(chunks))
+        for (context, start, stop, prefix), slot in zip(chunks, last_slots, strict=True):
+            context.slots[stop] = slot
+            context.filled += 1
+            step.chunks.append(Chunk(context, start, stop + 1, prefix))
+        step.tokens += len(chunks)
+        step.picking.append(job)
+
+    def _prefill(self, context: Context, step: Step) -> Chunk:
+        last = len(context.keys) - 1  # always run, even when cached: its logits are not kept
+        if context.filled == last:
+            return Chunk(context, last, last, context.node)
+        for node in self.tree.descend(context.node, context.keys, last):
+            context.slots[context.filled : node.end] = node.slots
+            self._counters.cached_tokens += node.end - context.filled
+            context.node, context.filled = node, node.end
+        start, prefix = context.filled, context.node
+        stop = max(start, min(last, start + self._limits.step_tokens - step.tokens))
+        if stop > start:
+            context.slots[start:stop] = slots = self.tree.allocate(stop - start)
+            context.node = self.tree.grow(prefix, context.keys[start:stop], slots)
+            context.filled = stop
+            step.tokens += stop - start
+            step.tiles += sum(start <= position < stop for position, _ in context.tiles)
+        return Chunk(context, start, stop, prefix)
+
+    def _release(self, context: Context) -> None:
+        node, filled = context.node, context.filled
+        for node in self.tree.descend(context.node, context.keys, filled):  # noqa: B007
+            pass
+        self.tree.free(context.slots[context.node.end : node.end])  # others cached these first
+        if node.end < filled:
+            own = slice(node.end, filled)
+            node = self.tree.grow(node, context.keys[own], context.slots[own].copy())
+        self.tree.release(node)
+        context.filled = 0
+
+
+def _headroom(job: Job) -> int:
+    remaining = job.sampling.max_new_tokens - len(job.picks) - 1
+    return min(remaining, _DECODE_HEADROOM) * len(job.contexts)

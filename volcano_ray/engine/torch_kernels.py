@@ -1,0 +1,50 @@
+"""The decoder's operations in plain torch: the CPU path, and the GPU's where Triton cannot run."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from volcano_ray.engine.kernels import Attention, Linear
+from volcano_ray.engine.plan import Plan
+from volcano_ray.engine.rotary import rotations
+from volcano_ray.engine.torch_attention import TorchAttention
+from volcano_ray.models.shape import DecoderShape
+
+_TYPICAL_ROWS = 256  # oneDNN picks a weight layout for this many
+
+
+class TorchKernels:
+    def __init__(self, shape: DecoderShape, device: torch.device) -> None:
+        self._shape = shape
+        self._rotations = torch.view_as_complex(rotations(shape, device))
+
+    def linear(self, weight: Tensor) -> Linear:
+        if not _can_prepack(weight):
+            return partial(functional.linear, weight=weight)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        product = torch.ops.mkldnn._linear_pointwise.default
+        return lambda rows: product(rows, packed, None, "none", [], "")
+
+    def add_norm(self, hidden: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        if update is not None:
+            hidden.add_(update)
+        return functional.rms_norm(hidden, weight.shape, weight, self._shape.norm_epsilon)
+
+    def gate(self, gate_and_up: Tensor) -> Tensor:
+        gate, up = gate_and_up.chunk(2, -1)
+        return functional.silu(gate).mul_(up)
+
+    def attention(self, plan: Plan) -> Attention:
+        return TorchAttention(plan, self._shape, self._rotations)
+
+
+def _can_prepack(weight: Tensor) -> bool:
+    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
+        return False
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32

@@ -1,0 +1,92 @@
+"""Reads image files, and decodes them to what a person sees."""
+
+from __future__ import annotations
+
+import io
+import os
+import urllib.request
+from http.client import HTTPException
+from typing import TypeAlias
+
+import PIL.Image
+import PIL.ImageOps
+
+from volcano_ray.chat import Image
+from volcano_ray.errors import InputError, SampleError
+
+MAX_FILE_BYTES = 256 * 2**20
+MAX_PIXELS = 150_000_000
+_URL_TIMEOUT_SECONDS = 60
+
+ImageLike: TypeAlias = str | os.PathLike[str] | bytes | PIL.Image.Image | Image
+
+
+def load_image(source: ImageLike) -> Image:
+    """Takes a path, a URL (http, data or object storage), a file's bytes or a Pillow image."""
+    if isinstance(source, Image):
+        return source
+    if isinstance(source, bytes):
+        return Image(source)
+    if isinstance(source, PIL.Image.Image):
+        buffer = io.BytesIO()
+        _as_seen(source).save(buffer, "PNG", compress_level=0)
+        return Image(buffer.getvalue())
+    location = os.fspath(source)
+    name = "(data URL)" if location.startswith("data:") else location
+    try:
+        data = _read(location, MAX_FILE_BYTES + 1)
+    except FileNotFoundError as error:
+        raise SampleError(f"image not found: {name}") from error
+    except (OSError, ValueError, HTTPException) as error:
+        raise SampleError(f"cannot read image {name}: {error}") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise SampleError(f"image {name} is over the limit of {MAX_FILE_BYTES >> 20} MB")
+    return Image(data, name)
+
+
+def _read(location: str, limit: int) -> bytes:
+    if location.startswith(("http://", "https://", "data:")):
+        request = urllib.request.Request(location, headers={"User-Agent": "volcano-ray"})
+        with urllib.request.urlopen(request, timeout=_URL_TIMEOUT_SECONDS) as response:
+            return response.read(limit)
+    if "://" in location:
+        from volcano_ray.storage import open_file  # pyarrow, which local files do not need
+
+        with open_file(location) as remote:
+            return remote.read(min(limit, remote.size()))
+    with open(location, "rb") as file:
+        return file.read(limit)
+
+
+def decode(image: Image) -> PIL.Image.Image:
+    """Upright 8-bit RGB: the first frame, with transparency laid over white."""
+    try:
+        picture = PIL.Image.open(io.BytesIO(image.data))
+        if picture.width * picture.height > MAX_PIXELS:
+            raise InputError(f"{picture.width}x{picture.height} is over {MAX_PIXELS:,} pixels")
+        return _as_seen(picture)
+    except PIL.UnidentifiedImageError as error:
+        raise SampleError(f"cannot decode image {image.name}: not an image file") from error
+    except Exception as error:  # Pillow's decoders raise many types on damaged files
+        raise SampleError(f"cannot decode image {image.name}: {error}") from error
+
+
+def _as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
+    picture = PIL.ImageOps.exif_transpose(picture)
+    if picture.mode[0] in "IF":
+        picture = _to_eight_bits(picture)
+    if picture.has_transparency_data:
+        white = PIL.Image.new("RGBA", picture.size, "white")
+        picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
+def _to_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit photo white."""
+    import numpy as np
+
+    levels = np.asarray(picture, dtype=np.float32)
+    # 32-bit modes do not say what white is, so take the first usual range that fits.
+    ranges = (65535,) if picture.mode.startswith("I;16") else (1, 255, 65535)
+    white = next((top for top in ranges if levels.max() <= top), levels.max())
+    return PIL.Image.fromarray((levels.clip(0) * (255 / white)).round().astype(np.uint8))

@@ -1,0 +1,1 @@
+"""Reads question files into samples."""

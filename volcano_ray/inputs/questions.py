@@ -1,0 +1,63 @@
+"""The samples of a run, and where their images are."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import tempfile
+import weakref
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from volcano_ray.errors import InputError, SampleError
+from volcano_ray.images import load_image
+from volcano_ray.sample import ImageSource, Sample
+
+_EMBEDDED = "sha256:"
+
+
+class Questions:
+    """Embedded images wait in a temporary folder, so that memory never holds them all."""
+
+    def __init__(self, image_root: str) -> None:
+        self.samples: list[Sample] = []
+        self._image_root = image_root
+        self._places: dict[str, str] = {}
+
+    def add(self, sample: Sample, place: str) -> None:
+        if first := self._places.get(str(sample.id)):
+            raise InputError(f"{place}: the id {sample.id!r} is already used at {first}")
+        self._places[str(sample.id)] = place
+        self.samples.append(sample.with_images(self._set_aside))
+
+    def locate(self, source: ImageSource) -> ImageSource:
+        """What a worker can load: a full path, a URL or the bytes."""
+        if isinstance(source, str) and source.startswith(_EMBEDDED):
+            return (self._spool / source.removeprefix(_EMBEDDED)).read_bytes()
+        return locate(source, self._image_root)
+
+    def _set_aside(self, source: ImageSource) -> ImageSource:
+        if isinstance(source, str) and source.startswith("data:"):
+            with suppress(SampleError):  # the worker reports it, on this row
+                source = load_image(source).data
+        if not isinstance(source, bytes):
+            return source
+        path = self._spool / hashlib.sha256(source).hexdigest()
+        if not path.exists():
+            path.write_bytes(source)
+        return _EMBEDDED + path.name
+
+    @cached_property
+    def _spool(self) -> Path:
+        folder = tempfile.mkdtemp(prefix="volcano-ray-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
+
+
+def locate(source: ImageSource, root: str) -> ImageSource:
+    if not isinstance(source, str) or "://" in source or source.startswith("data:"):
+        return source
+    path = os.path.join(root, os.path.expanduser(source))
+    return path if "://" in path else os.path.normpath(path)

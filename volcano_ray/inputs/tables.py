@@ -1,0 +1,121 @@
+"""Rows from JSON, JSON Lines, CSV, TSV and Parquet files, local or in object storage."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from volcano_ray import storage
+from volcano_ray.errors import InputError
+
+_JSON = (".json", ".jsonl", ".ndjson")
+_DELIMITED = (".csv", ".tsv")
+TABLE_SUFFIXES = (*_JSON, *_DELIMITED, ".parquet")
+_PARQUET_BATCH_ROWS = 64  # few, since each may hold an image
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+
+
+class Row(NamedTuple):
+    place: str  # the file and line, for messages
+    cells: dict[str, Any]
+
+
+def suffix(location: str) -> str:
+    return PurePath(location).suffix.lower()
+
+
+def read_rows(location: str, known: Collection[str], skip: Collection[str] = ()) -> Iterator[Row]:
+    """Columns in `known` are found whatever their case. Parquet columns in `skip` are not read."""
+    kind = suffix(location)
+    if kind not in TABLE_SUFFIXES:
+        raise InputError(f"{location} is not a file of type {', '.join(TABLE_SUFFIXES)}")
+    try:
+        with storage.open_file(location) as file:
+            if kind == ".parquet":
+                rows = _parquet(file, skip)
+            else:
+                text = file.read().decode("utf-8-sig")
+                rows = _json(text) if kind in _JSON else _delimited(text)
+            for where, cells in rows:
+                place = f"{location}, {where}"
+                yield Row(place, _named(cells, known, place))
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{location} does not exist") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{location}, line {line} is not UTF-8: save the file as UTF-8") from error
+    except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
+        raise InputError(f"cannot read {location}: {error}") from error
+
+
+_Rows = Iterator[tuple[str, Iterable[tuple[str, Any]]]]
+
+
+def _named(cells: Iterable[tuple[str, Any]], known: Collection[str], place: str) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for written, value in cells:
+        plain = re.sub(r"[\s-]+", "_", written.strip().lower())
+        name = plain if plain in known else written.strip()
+        if name in named:
+            raise InputError(f"{place}: the column {name!r} appears twice")
+        named[name] = value
+    return named
+
+
+def _json(text: str) -> _Rows:
+    """An array, or objects one after another. Published files use both under either suffix."""
+    decoder, end, line, counted = json.JSONDecoder(), 0, 1, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
+        value, end = decoder.raw_decode(text, gap.end())
+        is_array = isinstance(value, list)
+        for number, item in enumerate(value if is_array else [value], 1):
+            where = f"item {number}" if is_array else f"line {line}"
+            if not isinstance(item, dict):
+                raise ValueError(f"{where} is not a JSON object")
+            yield where, item.items()
+
+
+def _delimited(text: str) -> _Rows:
+    csv.field_size_limit(2**31 - 1)  # a cell may hold a data URL
+    first = re.search(r".*\w.*", text)
+    delimiter = max(",\t;|", key=(first[0] if first else "").count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for cells in reader:
+            where, line = f"line {line}", reader.line_num + 1
+            if not "".join(cells).strip():
+                continue
+            if not header:
+                header = [name.strip() for name in cells]
+                continue
+            if "".join(cells[len(header) :]).strip():
+                raise ValueError(
+                    f"{where} has {len(cells)} cells and the header has {len(header)}. "
+                    f"The header must come first, and a cell that holds {delimiter!r} needs quotes."
+                )
+            padded = enumerate(zip(header, cells + [""] * len(header), strict=False), 1)
+            yield where, [(h or f"column_{n}", cell) for n, (h, cell) in padded if h or cell]
+    except csv.Error as error:
+        raise ValueError(f"line {line}: {error}") from error
+
+
+def _parquet(file: pa.NativeFile, skip: Collection[str]) -> _Rows:
+    from pyarrow import parquet
+
+    table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    columns = [name for name in table.schema_arrow.names if name not in skip]
+    batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=columns)
+    for number, cells in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        yield f"row {number}", cells.items()

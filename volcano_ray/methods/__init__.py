@@ -1,0 +1,29 @@
+"""The ways to answer a question: short async functions over a Generator."""
+
+from collections.abc import Awaitable, Callable
+
+from volcano_ray.chat import Answer, Conversation, Generator
+from volcano_ray.errors import InputError
+from volcano_ray.methods.direct import direct
+from volcano_ray.methods.rvd import rvd
+from volcano_ray.methods.vcd import vcd
+from volcano_ray.methods.volcano import volcano, volcano_with_rvd
+from volcano_ray.settings import MethodSettings, Mode
+
+Method = Callable[[Generator, Conversation, MethodSettings], Awaitable[Answer]]
+
+METHODS: dict[Mode, Method] = {
+    "direct": direct,
+    "volcano": volcano,
+    "rvd": rvd,
+    "volcano+rvd": volcano_with_rvd,
+    "vcd": vcd,
+}
+
+
+def check_runs_remotely(mode: Mode) -> None:
+    if mode not in ("direct", "volcano"):
+        raise InputError(
+            f"--mode {mode} blends logits, which an --endpoint does not give. "
+            "Use direct or volcano, or a local model."
+        )

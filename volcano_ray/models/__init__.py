@@ -1,0 +1,1 @@
+"""Checkpoint formats, prompt templates and image preprocessing, with one adapter per family."""

@@ -1,0 +1,106 @@
+"""The files of a model, in a folder or on the Hugging Face hub. Each is fetched when first used."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from volcano_ray.errors import InputError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_MODEL_FILES = (".json", ".model", ".bin", ".safetensors")
+
+
+class Repository:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name = name
+        folder = Path(name).expanduser()
+        self.folder = folder if folder.is_dir() else None
+        self._revision = revision
+        self._unreachable = False
+        if not self.folder and not _HUB_NAME.fullmatch(name):
+            raise InputError(f"{name} is neither a folder nor a hub name such as owner/model")
+
+    def find(self, *names: str) -> Path | None:
+        """The first of `names` that exists. The cache is asked before the network."""
+        if self.folder:
+            return next((self.folder / n for n in names if (self.folder / n).is_file()), None)
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = {n: try_to_load_from_cache(self.name, n, revision=self._revision) for n in names}
+        found = next((path for path in cached.values() if isinstance(path, str)), None)
+        unknown = (name for name, path in cached.items() if path is None)
+        found = found or next(filter(None, map(self._download, unknown)), None)
+        if found is None:
+            return None
+        # Later files come from the same commit, even if the branch moves meanwhile.
+        parts = Path(found).parts
+        self._revision = parts[len(parts) - parts[::-1].index("snapshots")]
+        return Path(found)
+
+    def require(self, *names: str) -> Path:
+        if found := self.find(*names):
+            return found
+        wanted = " or ".join(names)
+        if self._unreachable:
+            raise InputError(
+                f"cannot reach the Hugging Face hub for {wanted} of {self.name}, and it is not in "
+                "the cache. Connect once to download it, or give the model as a folder."
+            )
+        raise InputError(f"{self.name} has no {wanted}")
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        path = self.find(name)
+        return read_json(path) if path else None
+
+    def revision(self) -> str:
+        """The hub's commit, or a fingerprint of a folder's model files."""
+        if self.folder:
+            return _fingerprint(self.folder)
+        self.require("config.json", "adapter_config.json")
+        return str(self._revision)
+
+    def _download(self, name: str) -> str | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        if self._unreachable:
+            return None
+        try:
+            return hf_hub_download(self.name, name, revision=self._revision)
+        except errors.LocalEntryNotFoundError:
+            self._unreachable = True
+        except errors.EntryNotFoundError:
+            pass
+        except errors.HfHubHTTPError as error:
+            raise InputError(
+                f"{self.name} is not a folder, and the hub does not give it (HTTP "
+                f"{error.response.status_code}). Check the name; a gated model needs HF_TOKEN."
+            ) from error
+        return None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return content
+
+
+def _fingerprint(folder: Path, samples: int = 256, sample_bytes: int = 16384) -> str:
+    """Hashes small files whole and evenly spaced samples of large ones: copies agree, and fast."""
+    digest = hashlib.sha256()
+    for path in sorted(p for p in folder.iterdir() if p.suffix in _MODEL_FILES and p.is_file()):
+        size = os.path.getsize(path)
+        digest.update(f"{path.name}:{size}".encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(sample_bytes, size // samples)):
+                file.seek(offset)
+                digest.update(file.read(sample_bytes))
+    return digest.hexdigest()[:40]

@@ -1,0 +1,76 @@
+"""A tokenizer under which text stays text: control tokens enter a prompt only by id."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from volcano_ray.errors import InputError
+from volcano_ray.models.repository import Repository
+
+
+class TextCodec:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._full = tokenizer
+        spec = json.loads(tokenizer.to_str())
+        spec |= {"added_tokens": [], "post_processor": None, "padding": None, "truncation": None}
+        for stage in ("normalizer", "pre_tokenizer"):
+            spec[stage] = _without_leading_marker(spec[stage])
+        self._plain = Tokenizer.from_str(json.dumps(spec))
+
+    @classmethod
+    def read(cls, files: Repository) -> TextCodec:
+        path = files.require("tokenizer.json", "tokenizer.model")
+        try:
+            if path.suffix == ".json":
+                return cls(Tokenizer.from_file(str(path)))
+            from transformers import LlamaTokenizer
+
+            return cls(LlamaTokenizer.from_pretrained(path.parent).backend_tokenizer)
+        except Exception as error:  # tokenizers raises a bare Exception
+            raise InputError(f"cannot read the tokenizer in {path}: {error}") from error
+
+    def size(self, *, with_added_tokens: bool) -> int:
+        return (self._full if with_added_tokens else self._plain).get_vocab_size()
+
+    def control(self, token: str) -> int:
+        if (found := self._full.token_to_id(token)) is None:
+            raise InputError(f"the model's tokenizer lacks the token {token}")
+        return found
+
+    def encode(self, text: str) -> list[int]:
+        """Adds nothing, not even SentencePiece's leading marker: write a space for that."""
+        return self._plain.encode(text).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._full.decode(ids, skip_special_tokens=True)
+
+    def stream(self) -> Callable[[int], str]:
+        """Gives the text that each further token adds; none while a character is incomplete."""
+        stream = DecodeStream(skip_special_tokens=True)
+
+        def step(token: int) -> str:
+            nonlocal stream
+            try:
+                return stream.step(self._full, token) or ""
+            except Exception:  # an invalid byte changed text that was already given out
+                stream = DecodeStream(skip_special_tokens=True)
+                return "\N{REPLACEMENT CHARACTER}"
+
+        return step
+
+
+def _without_leading_marker(stage: Any) -> Any:
+    match stage:
+        case {"type": "Prepend"}:
+            return None
+        case {"type": "Metaspace"}:
+            return stage | {"prepend_scheme": "never"}
+        case {"type": "Sequence"}:
+            key = "normalizers" if "normalizers" in stage else "pretokenizers"
+            return stage | {key: list(filter(None, map(_without_leading_marker, stage[key])))}
+    return stage

@@ -1,0 +1,122 @@
+"""A Generator on any OpenAI-compatible endpoint."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import io
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any
+
+import openai
+
+from volcano_ray.chat import Completion, Conversation, Image, Request
+from volcano_ray.errors import InputError, SampleError, VolcanoError
+from volcano_ray.images import decode
+from volcano_ray.settings import ModelSettings
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+MAX_IMAGE_SIDE = 2048
+_TRIES_WHEN_EMPTY = 3
+
+
+class RemoteModel:
+    """The openai client retries 429s, server errors and time-outs; empty replies are ours."""
+
+    def __init__(self, settings: ModelSettings, *, timeout: float = 180, retries: int = 5) -> None:
+        self._model, self._endpoint = str(settings.model), settings.endpoint
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._client = openai.OpenAI(
+            base_url=settings.endpoint,
+            api_key=self._key or "none",  # the client insists on one, and local servers do not
+            timeout=timeout,
+            max_retries=retries,
+        )
+        self._threads = ThreadPoolExecutor(settings.concurrency, "endpoint")
+        self._data_url = lru_cache(maxsize=2 * settings.concurrency)(_data_url)
+        self._cap_parameter = "max_tokens"
+        self._fault: VolcanoError | None = None
+
+    async def generate(self, request: Request) -> Completion:
+        if request.blend is not None:
+            raise InputError("an endpoint gives no logits to blend")
+        return await asyncio.wrap_future(self._threads.submit(self._complete, request))
+
+    def _complete(self, request: Request) -> Completion:
+        for _ in range(_TRIES_WHEN_EMPTY):
+            reply = self._call(request)
+            choices = getattr(reply, "choices", None)
+            message = choices[0].message if choices else None
+            if message and message.content and message.content.strip():
+                usage = reply.usage
+                return Completion(
+                    text=message.content.strip(),
+                    finish="length" if reply.choices[0].finish_reason == "length" else "stop",
+                    prompt_tokens=(usage and usage.prompt_tokens) or 0,
+                    new_tokens=(usage and usage.completion_tokens) or 0,
+                )
+        raise SampleError(f"the endpoint gave an empty reply {_TRIES_WHEN_EMPTY} times")
+
+    def _call(self, request: Request) -> Any:
+        if self._fault:  # so that the calls still queued send nothing
+            raise self._fault
+        sampling, cap_parameter = request.sampling, self._cap_parameter
+        options: dict[str, Any] = {cap_parameter: sampling.max_new_tokens}
+        if sampling.temperature:
+            options |= {"top_p": sampling.top_p, "seed": sampling.seed}
+        try:
+            return self._client.chat.completions.create(
+                model=self._model,
+                messages=self._messages(request.contexts[0]),
+                temperature=sampling.temperature,
+                **options,
+            )
+        except ValueError:  # a body that is not JSON
+            return None
+        except openai.APIError as error:
+            # Most servers know only `max_tokens`; OpenAI's newer models refuse it by name.
+            if error.param == cap_parameter == "max_tokens" and "completion" in error.message:
+                self._cap_parameter = "max_completion_tokens"
+                return self._call(request)
+            failure = self._explain(error)
+        if not isinstance(failure, SampleError):
+            self._fault = failure
+        raise failure  # outside the handler: the original may quote the key
+
+    def _explain(self, error: openai.APIError) -> VolcanoError:
+        said = error.message.replace(self._key, "[key]") if self._key else error.message
+        said = said[:500]
+        match error:
+            case openai.AuthenticationError() | openai.PermissionDeniedError():
+                state = "refused the key in" if self._key else "needs a key in"
+                return InputError(f"{self._endpoint} {state} {KEY_VARIABLE} ({error.status_code})")
+            case openai.NotFoundError():
+                return InputError(f"{self._endpoint} has no model {self._model!r}: {said}")
+            case openai.APITimeoutError():
+                return SampleError("the endpoint timed out on every try")
+            case openai.APIConnectionError():
+                return VolcanoError(f"cannot connect to {self._endpoint}")
+        return SampleError(f"the endpoint failed: {said}")
+
+    def _messages(self, chat: Conversation) -> list[Any]:
+        messages: list[Any] = [{"role": "system", "content": chat.system}] if chat.system else []
+        for turn in chat.turns:
+            images = [
+                {"type": "image_url", "image_url": {"url": self._data_url(image)}}
+                for image in turn.images
+            ]
+            content = [*images, {"type": "text", "text": turn.text}] if images else turn.text
+            messages.append({"role": turn.role, "content": content})
+        return messages
+
+
+def _data_url(image: Image) -> str:
+    """Re-encoded, so that every server sees the upright RGB picture and none of its metadata."""
+    picture, buffer = decode(image), io.BytesIO()
+    picture.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
+    picture.info.clear()
+    kind = "jpeg" if image.data.startswith(b"\xff\xd8") else "png"
+    picture.save(buffer, kind, quality=95, subsampling=0)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

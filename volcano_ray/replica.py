@@ -1,0 +1,145 @@
+"""One model, answering questions. Ray Data hosts one in each actor."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from volcano_ray.chat import Answer, Completion, Conversation, Generator, Request, Token
+from volcano_ray.errors import SampleError, VolcanoError
+from volcano_ray.images import ImageLike, load_image
+from volcano_ray.methods import METHODS, check_runs_remotely
+from volcano_ray.models.identity import default_mode
+from volcano_ray.sample import Outcome, Sample
+from volcano_ray.settings import MethodSettings, Mode, ModelSettings
+
+
+class Replica:
+    """Loads a model once. Concurrent calls, from any thread or event loop, share its batches.
+
+    The keywords are the fields of `ModelSettings`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        chosen = ModelSettings(model=None if model is None else os.fspath(model), **settings)
+        self.generator: Generator
+        # Imported here so that a remote model needs no torch, and a local one no openai.
+        if chosen.endpoint:
+            from volcano_ray.remote import RemoteModel
+
+            self.generator, self.settings = RemoteModel(chosen), chosen
+        else:
+            from volcano_ray.engine.loading import load_engine
+
+            self.generator, self.settings = load_engine(chosen)
+        self.default_mode: Mode = default_mode(self.settings)
+
+    def ask(
+        self,
+        image: ImageLike | Sequence[ImageLike] | None,
+        question: str,
+        *,
+        history: Sequence[Mapping[str, Any]] = (),
+        **settings: Any,
+    ) -> Answer:
+        """Answers one question. The keywords are the fields of `MethodSettings`."""
+        given: Any = image if isinstance(image, list | tuple) else [image]
+        images = [load_image(each) for each in given if each is not None]
+        sample = Sample.from_row("", {"image": images, "question": question, "history": history})
+        method = MethodSettings(**settings)
+        answering = self.answer(sample.conversation(load_image), method)
+        if not _in_event_loop():
+            return asyncio.run(answering)
+        with ThreadPoolExecutor(1) as thread:  # a notebook's loop cannot be re-entered
+            return thread.submit(asyncio.run, answering).result()
+
+    async def answer(
+        self,
+        conversation: Conversation,
+        settings: MethodSettings | None = None,
+        *,
+        priority: int = 0,
+        on_token: Callable[[str, Token], None] | None = None,
+    ) -> Answer:
+        """`on_token` gets each stage's name and tokens as they are made."""
+        settings = settings or MethodSettings()
+        mode = settings.mode or self.default_mode
+        if self.settings.endpoint:
+            check_runs_remotely(mode)
+        if conversation.system is None:
+            conversation = replace(conversation, system=settings.system)
+        calls = _Calls(self.generator, priority, on_token)
+        answer = await METHODS[mode](calls, conversation, settings)
+        trace = {"mode": mode, **answer.trace, "truncated": calls.truncated, "usage": calls.usage}
+        return Answer(answer.text, trace)
+
+    async def answer_samples(
+        self, samples: Sequence[Sample], settings: MethodSettings
+    ) -> list[Outcome]:
+        """Answers them together, reading each image once. A bad sample fails alone."""
+        sources = {source for sample in samples for source in sample.images}
+        reads = {s: asyncio.ensure_future(asyncio.to_thread(load_image, s)) for s in sources}
+        await asyncio.gather(*reads.values(), return_exceptions=True)
+
+        async def outcome(sample: Sample) -> Outcome:
+            try:
+                chat = sample.conversation(lambda source: reads[source].result())
+                answer = await self.answer(chat, replace(settings, **sample.overrides))
+            except SampleError as error:
+                return Outcome(error=str(error))
+            except VolcanoError:
+                raise
+            except Exception as error:
+                return Outcome(error=f"{type(error).__name__}: {error}")
+            return Outcome(answer.text, None, answer.trace, tuple(i.digest for i in chat.images))
+
+        return await asyncio.gather(*map(outcome, samples))
+
+    def counters(self) -> dict[str, int]:
+        """What the engine has done so far. Empty for a remote model."""
+        counters = getattr(self.generator, "counters", None)
+        return asdict(counters) if counters else {}
+
+
+@dataclass
+class _Calls:
+    """The calls behind one answer: they keep the question's place in line, and are counted."""
+
+    generator: Generator
+    priority: int
+    on_token: Callable[[str, Token], None] | None
+    asked_at: float = field(default_factory=time.monotonic)
+    truncated: list[str] = field(default_factory=list)
+    usage: dict[str, int] = field(
+        default_factory=lambda: {"calls": 0, "prompt_tokens": 0, "new_tokens": 0}
+    )
+
+    async def generate(self, request: Request) -> Completion:
+        on_token = partial(self.on_token, request.stage) if self.on_token else None
+        placed = replace(request, priority=self.priority, asked_at=self.asked_at, on_token=on_token)
+        try:
+            completion = await self.generator.generate(placed)
+        except SampleError as error:
+            if request.stage == "answer":
+                raise
+            raise SampleError(f"in the {request.stage} stage, {error}") from error
+        self.usage["calls"] += 1
+        self.usage["prompt_tokens"] += completion.prompt_tokens
+        self.usage["new_tokens"] += completion.new_tokens
+        if completion.finish == "length":
+            self.truncated.append(request.stage)
+        return completion
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

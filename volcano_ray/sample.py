@@ -1,0 +1,162 @@
+"""One row of input as a conversation whose images are not yet read."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from volcano_ray.chat import Conversation, Image, Role, Turn
+from volcano_ray.errors import InputError, SampleError
+
+ImageSource: TypeAlias = str | bytes | Image  # a path or URL as the row has it, or the content
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    text: str
+    images: tuple[ImageSource, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: str | int
+    messages: tuple[Message, ...] = ()
+    system: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)  # carried through to the output
+    error: str | None = None  # why the row cannot be asked
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # of the run's MethodSettings
+
+    @property
+    def images(self) -> tuple[ImageSource, ...]:
+        return tuple(image for message in self.messages for image in message.images)
+
+    def with_images(self, change: Callable[[ImageSource], ImageSource]) -> Sample:
+        messages = (replace(m, images=tuple(map(change, m.images))) for m in self.messages)
+        return replace(self, messages=tuple(messages))
+
+    def conversation(self, load: Callable[[ImageSource], Image]) -> Conversation:
+        if self.error:
+            raise SampleError(self.error)
+        turns = (Turn(m.role, m.text, tuple(map(load, m.images))) for m in self.messages)
+        return Conversation(tuple(turns), self.system)
+
+    @classmethod
+    def from_row(cls, id: str | int, row: Mapping[str, Any]) -> Sample:
+        """Reads `image`, `question`, `history` and `messages`. A bad row keeps its cause."""
+        try:
+            messages, system = _read_row(row)
+        except InputError as error:
+            return cls(id, error=str(error))
+        return cls(id, messages, system)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A sample's answer, or the reason that it has none."""
+
+    answer: str | None = None
+    error: str | None = None
+    trace: dict[str, Any] | None = None
+    image_digests: tuple[str, ...] = ()
+
+
+def carried_name(column: str, columns: Collection[str]) -> str:
+    """An input's own `answer`, `error` or `trace` is kept as `input_answer` and so on."""
+    name = column
+    while name in ("answer", "error", "trace") or (name != column and name in columns):
+        name = f"input_{name}"
+    return name
+
+
+def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], str | None]:
+    entries = [*_entries(row, "history"), *_entries(row, "messages")]
+    if row.get("question") not in (None, ""):
+        entries.append({"role": "user", "content": row["question"]})
+    elif not _entries(row, "messages"):
+        raise InputError("the row has no question")
+    messages, system = [], []
+    for entry in entries:
+        role = str(entry.get("role")).strip().lower()
+        text, images = _content(entry.get("content"))
+        if role in ("system", "developer"):
+            system.append(text)
+        elif role == "user":
+            messages.append(Message("user", text, images))
+        elif role == "assistant" and not images:
+            messages.append(Message("assistant", text))
+        elif role == "assistant":
+            raise InputError("an assistant's message cannot hold an image")
+        else:
+            raise InputError(f"a message's role must be user, assistant or system, not {role!r}")
+    if not messages or messages[-1].role != "user":
+        raise InputError("the conversation must end with the user's question")
+    if not messages[-1].text and not messages[-1].images:
+        raise InputError("the question is empty")
+    first = next(index for index, message in enumerate(messages) if message.role == "user")
+    left_blank = row.get("image") == "" and _entries(row, "messages")
+    images = _images(None if left_blank else row.get("image")) + messages[first].images
+    messages[first] = replace(messages[first], images=images)
+    return tuple(messages), "\n".join(system) if system else None
+
+
+def _entries(row: Mapping[str, Any], column: str) -> Sequence[Mapping[str, Any]]:
+    value = row.get(column)
+    if isinstance(value, str):  # a spreadsheet cell holds the list as JSON
+        try:
+            value = json.loads(value.strip() or "null")
+        except ValueError as error:
+            raise InputError(f"`{column}` is not valid JSON: {error}") from error
+    if value is None:
+        return ()
+    if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):
+        raise InputError(f"`{column}` must be a list of objects with `role` and `content`")
+    return value
+
+
+def _content(content: Any) -> tuple[str, tuple[ImageSource, ...]]:
+    if isinstance(content, str):
+        return _text(content), ()
+    if not isinstance(content, list | tuple):
+        raise InputError(f"a question or message must be text, not {content!r:.60}")
+    texts: list[str] = []
+    images: list[ImageSource] = []
+    for part in content:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(_text(text))
+            case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+                images.extend(_images(url))
+            case _:
+                raise InputError(f"a content part must be text or image_url, not {part!r:.60}")
+    return "\n".join(texts), tuple(images)
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text is not valid Unicode: {error}") from error
+    return text.replace("\r\n", "\n").strip()
+
+
+def _images(value: Any) -> tuple[ImageSource, ...]:
+    match value:
+        case None:
+            return ()
+        case str() if not value.strip():
+            raise InputError("the row's image is empty")
+        case str():
+            return (value.strip(),)
+        case os.PathLike():
+            return (os.fspath(value),)
+        case bytes() | Image():
+            return (value,)
+        case {"bytes": bytes(image) | str(image)} | {"path": str(image)}:  # Hugging Face's struct
+            return (image,)
+        case list() | tuple():
+            return tuple(image for each in value for image in _images(each))
+    raise InputError(f"an image must be a path, a URL or a file's bytes, not {value!r:.60}")

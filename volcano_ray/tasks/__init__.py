@@ -1,0 +1,3 @@
+"""Benchmarks: each reads its published files into samples, and scores answers to them."""
+
+SUMMARY_FORMAT = 1

@@ -1,0 +1,45 @@
+"""The demo's questions: one for the loop, and yes/no ones under a false history."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from volcano_ray.inputs.questions import Questions
+from volcano_ray.sample import Sample
+from volcano_ray.tasks import built_in, pope
+
+LOOP_PHOTO, LOOP_QUESTION = "coffee", "What is next to the cup?"
+# Each setting's mode, and whether the false history comes first.
+SETTINGS = {"no history": ("direct", False), "direct": ("direct", True), "rvd": ("rvd", True)}
+
+
+def questions() -> Questions:
+    """The loop's question is first."""
+    found = Questions("")
+
+    def add(id: str, mode: str, row: dict[str, Any], columns: dict[str, str]) -> None:
+        found.add(replace(Sample.from_row(id, row), columns=columns, overrides={"mode": mode}), id)
+
+    row: dict[str, Any] = {"image": built_in.photo(LOOP_PHOTO), "question": LOOP_QUESTION}
+    add("loop", "volcano", row, {"image": LOOP_PHOTO, "question": LOOP_QUESTION})
+    for case in built_in.cases(pairs_per_photo=1):
+        columns = {"image": case.photo, "question": case.question, "label": case.label}
+        columns["claim"] = built_in.false_claim(case.thing, case.is_there)
+        for setting, (mode, misled) in SETTINGS.items():
+            row = {"image": case.image, "question": f"{case.question}\n{pope.INSTRUCTION}"}
+            row["history"] = built_in.false_history(case.thing, case.is_there) if misled else None
+            add(f"{case.photo}-{case.thing}-{setting}", mode, row, columns | {"setting": setting})
+    return found
+
+
+def score(samples: Sequence[Sample], answers: Mapping[str | int, str | None]) -> dict[str, Any]:
+    right = defaultdict(list)
+    for sample in samples[1:]:
+        said = pope.read_yes_no(answers.get(sample.id))
+        right[sample.columns["setting"]].append(said == sample.columns["label"])
+    groups = {setting: {"accuracy": fmean(each)} for setting, each in right.items()}
+    return {"metrics": groups["rvd"], "groups": groups, "official": None}

@@ -1,0 +1,118 @@
+"""Joins an answer file to its questions by identity: ours, LLaVA's, or the official scorer's."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from volcano_ray import storage
+from volcano_ray.errors import InputError
+from volcano_ray.inputs.tables import Row, read_rows
+from volcano_ray.sample import Sample
+from volcano_ray.tasks.pope.question_files import LLAVA_ID_STEP, SPLITS, image_stem, plain_question
+
+_COLUMNS = ("id", "question_id", "category", "image", "question", "prompt", "text", "answer")
+
+
+class Answers(NamedTuple):
+    by_id: dict[str | int, str | None]
+    unmatched: int  # answers to questions that the data does not hold
+
+
+def read_answers(location: str, samples: Sequence[Sample]) -> Answers:
+    location = storage.absolute(location)
+    if storage.is_folder(location):
+        location += "/answers.jsonl"
+    rows = list(read_rows(location, _COLUMNS))
+    index = _Index(samples, rows)
+    answers: dict[str | int, str | None] = {}
+    unmatched = 0
+    for position, row in enumerate(rows):
+        text = _answer(row)
+        found = index.find(row, position)
+        unmatched += not found
+        # A question that several splits share takes its answers one by one.
+        free = [sample for sample in found if sample.id not in answers]
+        if free:
+            answers[free[0].id] = text
+        elif found and answers[found[0].id] != text:
+            raise InputError(f"{row.place}: a second, different answer to {found[0].id}")
+    if not answers:
+        raise InputError(f"no answer in {location} belongs to these questions")
+    return Answers(answers, unmatched)
+
+
+def _answer(row: Row) -> str | None:
+    for column in ("answer", "text"):
+        if column in row.cells:
+            return None if row.cells[column] is None else str(row.cells[column])
+    raise InputError(f"{row.place} has no `answer` or `text`")
+
+
+def _question(cells: dict[str, Any]) -> str | None:
+    asked = (
+        cells.get("question") or cells.get("prompt") or ("answer" in cells and cells.get("text"))
+    )
+    return plain_question(str(asked).replace("<image>", "")) if asked else None
+
+
+class _Index:
+    def __init__(self, samples: Sequence[Sample], rows: list[Row]) -> None:
+        self._samples, self._row_count = samples, len(rows)
+        self._splits = list(dict.fromkeys(sample.columns["category"] for sample in samples))
+        self._by_id = {str(sample.id): sample for sample in samples}
+        self._by_content: dict[tuple[str, str], list[Sample]] = defaultdict(list)
+        for sample in samples:
+            content = (
+                image_stem(sample.columns["image"]),
+                plain_question(sample.columns["question"]),
+            )
+            self._by_content[content].append(sample)
+        self._has_llava_ids = any(_number(row.cells) >= LLAVA_ID_STEP for row in rows)
+
+    def find(self, row: Row, position: int) -> list[Sample]:
+        cells, question = row.cells, _question(row.cells)
+        split, number = cells.get("category"), _number(cells)
+        if not split and self._has_llava_ids and 0 <= number < len(SPLITS) * LLAVA_ID_STEP:
+            split = SPLITS[number // LLAVA_ID_STEP]
+        if self._splits[0] not in SPLITS and split not in self._splits:
+            split = None  # the data file's name does not say which split it is
+        if question and isinstance(cells.get("image"), str):
+            found = self._by_content.get((image_stem(cells["image"]), question), [])
+            return [sample for sample in found if not split or sample.columns["category"] == split]
+        if number >= 0:
+            id = f"{split or self._only_split(row, number)}-{number % LLAVA_ID_STEP}"
+            sample = self._by_id.get(id)
+        elif "id" in cells:
+            sample = self._by_id.get(str(cells["id"]).strip())
+        elif question and self._row_count == len(self._samples):
+            sample = self._samples[position]  # the official form; its wording is checked below
+        else:
+            raise InputError(
+                f"{row.place} has no `question_id`, `id` or `image`. Without one, the file must "
+                "repeat every `question`, in order."
+            )
+        if sample and question and question != plain_question(sample.columns["question"]):
+            raise InputError(
+                f"{row.place} answers {question!r}, but {sample.id} is "
+                f"{sample.columns['question']!r}. POPE's revisions number the random split "
+                "differently: give as --data the question file that was answered (for LLaVA, "
+                "llava_pope_test.jsonl, with --labels)."
+            )
+        return [sample] if sample else []
+
+    def _only_split(self, row: Row, number: int) -> str:
+        if len(self._splits) == 1:
+            return self._splits[0]
+        raise InputError(
+            f"{row.place}: question_id {number} is in every split. Add `category` or `image` to "
+            "the answers, or give one split's file as --data."
+        )
+
+
+def _number(cells: dict[str, Any]) -> int:
+    with suppress(KeyError, TypeError, ValueError):
+        return int(cells["question_id"])
+    return -1
