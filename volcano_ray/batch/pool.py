@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,6 +46,8 @@ class Pool:
     def map(self, blocks: Dataset, worker: type, **arguments: Any) -> Dataset:
         from ray.data import ActorPoolStrategy
 
+        # Ray 2.61 deprecates `max_task_retries` and offers nothing in its place.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         return blocks.map_batches(
             worker,
             batch_size=None,

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections import OrderedDict
+import time
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, InvalidStateError
 from contextlib import suppress
@@ -23,6 +24,7 @@ from volcano_ray.models.family import Family
 from volcano_ray.models.prompt import Prompt
 
 _REMEMBERED_RESULTS = 1024
+_FOLLOW_UP_SECONDS = 0.25
 
 
 class Work(NamedTuple):
@@ -46,6 +48,8 @@ class Order:
     asked_at: float
     on_pick: Callable[[Pick], None] | None
     result: Future[Result] = field(default_factory=Future)
+    # Set once the caller has had its turn to make the request that follows from the result.
+    followed_up: threading.Event = field(default_factory=threading.Event)
 
     def hear(self, picks: list[Pick]) -> None:
         if self.on_pick:
@@ -68,6 +72,7 @@ class Core:
         self._jobs: dict[Work, Job] = {}
         self._orders: dict[Job, list[Order]] = {}
         self._results: OrderedDict[Work, Result] = OrderedDict()
+        self._answered: deque[tuple[int, threading.Event]] = deque()  # with the step of each
         self._serials = itertools.count()
         self._lock = threading.Lock()  # guards the next two
         self._inbox: list[tuple[Callable[[Order], None], Order]] = []
@@ -94,6 +99,7 @@ class Core:
 
     def _loop(self) -> None:
         while True:
+            self._await_follow_ups()
             with self._lock:
                 inbox, self._inbox = self._inbox, []
                 if not inbox and not self.scheduler.busy:
@@ -109,6 +115,13 @@ class Core:
             except Exception as error:  # out of memory, say: nobody may be left waiting
                 for job in self.scheduler.reset() or list(self._orders):
                     self._end(job, error)
+
+    def _await_follow_ups(self) -> None:
+        """Running far ahead of the callers would evict the prefixes of their next stages."""
+        due = self.counters.steps - self.scheduler.grace_steps
+        deadline = time.monotonic() + _FOLLOW_UP_SECONDS
+        while self._answered and self._answered[0][0] <= due:
+            self._answered.popleft()[1].wait(deadline - time.monotonic())
 
     def _start(self, order: Order) -> None:
         work = order.work
@@ -168,6 +181,7 @@ class Core:
         del self._jobs[orders[0].work]
         if isinstance(outcome, Result):
             self._results[orders[0].work] = outcome
+            self._answered.append((self.counters.steps, orders[-1].followed_up))
             if len(self._results) > _REMEMBERED_RESULTS:
                 self._results.popitem(last=False)
         for order in orders:

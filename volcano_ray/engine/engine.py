@@ -61,6 +61,8 @@ class Engine:
         except asyncio.CancelledError:
             self.core.cancel(order)
             raise
+        loop = asyncio.get_running_loop()
+        loop.call_soon(loop.call_soon, order.followed_up.set)  # after tasks that the caller starts
         text = self.family.codec.decode([pick.id for pick in picks])
         if self.family.stop_text and finish == "stop":
             text = text.partition(self.family.stop_text)[0]

@@ -49,6 +49,11 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.running or self._waiting)
 
+    @property
+    def grace_steps(self) -> int:
+        """For how many full steps a released prefix is safe from eviction by new ones."""
+        return int(self.tree.capacity * _KEPT_FOR_FOLLOW_UPS) // self._limits.step_tokens
+
     def add(self, job: Job) -> None:
         self._waiting.add(job)
         heapq.heappush(self._queue, job)

@@ -12,7 +12,7 @@ Decision = Literal["accepted", "kept", "unreadable", "unchanged", "empty"]
 Vote = dict[str, str | None]
 
 _FORMAT_INSTRUCTION = re.compile(
-    r"\s*(please )?answer the question using a single word or phrase\.?\s*$", re.IGNORECASE
+    r"(please )?answer the question using a single word or phrase\.?\s*$", re.IGNORECASE
 )
 _ONLY_A_LETTER = re.compile(r"\W*(?:(?:answer|option)\W+)?([ab])\W*", re.IGNORECASE)
 # "A" is also an article, so it counts only before punctuation or a verb of judgement.
@@ -42,7 +42,7 @@ async def decide(
 
     async def vote(position: str) -> Vote:
         one, other = (revision, best) if position == "A" else (best, revision)
-        question = _FORMAT_INSTRUCTION.sub("", chat.question)
+        question = without_format_instruction(chat.question)
         prompt = settings.prompts.decide.format(question=question, one=one, other=other)
         reply = (await model.generate(request(settings, chat.asking(prompt), stage="decide"))).text
         return {"revision_is": position, "reply": reply, "choice": read_choice(reply, one, other)}
@@ -53,6 +53,11 @@ async def decide(
     if all(cast["choice"] == cast["revision_is"] for cast in votes):
         return "accepted", votes
     return ("kept" if all(cast["choice"] for cast in votes) else "unreadable"), votes
+
+
+def without_format_instruction(question: str) -> str:
+    """It would contradict decide's own instruction to answer with a letter."""
+    return _FORMAT_INSTRUCTION.sub("", question).rstrip()
 
 
 def read_choice(reply: str, one: str, other: str) -> str | None:

@@ -46,7 +46,7 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
         return _with_adapter(model, adapter, settings)
     config = read_json(model.require("config.json"))
     if "mm_vision_tower" in config:
-        return _original(model, config, settings, lambda: _full_or_projector(model, settings))
+        return _full_or_projector(model, config, settings)
     if settings.model_base or settings.vision_tower:
         raise InputError(f"{model.name} is a whole model: drop --model-base and --vision-tower")
     return Checkpoint(
@@ -65,17 +65,22 @@ def unsupported(what: str) -> InputError:
     )
 
 
-def _full_or_projector(model: Repository, settings: ModelSettings) -> Weights:
+def _full_or_projector(
+    model: Repository, config: dict[str, Any], settings: ModelSettings
+) -> Checkpoint:
     # A full checkpoint may have a stale mm_projector.bin beside its shards.
-    projector = None if model.find(*WEIGHT_FILES) else model.find("mm_projector.bin")
-    if projector is None:
+    if model.has(*WEIGHT_FILES) or not model.has("mm_projector.bin"):
         if settings.model_base:
-            model.require(*WEIGHT_FILES)
-            raise InputError(f"{model.name} is a whole model: drop --model-base")
-        return Weights.of_repository(model)
-    weights = Weights.of_repository(_base(model, settings, "holds only a projector"))
-    weights.overlay(Weights.of_file(projector))
-    return weights
+            raise InputError(f"{model.name} is no LoRA or projector: drop --model-base")
+        return _original(model, config, settings, lambda: Weights.of_repository(model))
+    base = _base(model, settings, "holds only a projector")
+
+    def read_weights() -> Weights:
+        weights = Weights.of_repository(base)
+        weights.overlay(Weights.of_file(model.require("mm_projector.bin")))
+        return weights
+
+    return _original(model, config, settings, read_weights)
 
 
 def _base(model: Repository, settings: ModelSettings, why: str) -> Repository:

@@ -23,11 +23,13 @@ Layouts = Mapping[Image, Sequence[Piece]]
 class Family(ABC):
     """Holds no weights, and is safe to use from several threads."""
 
+    config: Any  # transformers' config object
     codec: TextCodec
     shape: DecoderShape
     tile_length: int
     stop_ids: frozenset[int]
     stop_text: str | None = None
+    one_tile: bool = True  # for each image
 
     @abstractmethod
     def lay_out(self, image: Image) -> Sequence[Piece]:

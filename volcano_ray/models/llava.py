@@ -35,7 +35,7 @@ class Llava(Family):
     def __init__(self, checkpoint: Checkpoint, settings: ModelSettings) -> None:
         if settings.tiles:
             raise InputError("--tiles is for SmolVLM: LLaVA-1.5 sees one tile")
-        self.config: Any = LlavaConfig.from_dict(copy.deepcopy(checkpoint.config))
+        self.config = LlavaConfig.from_dict(copy.deepcopy(checkpoint.config))
         vision, layer = self.config.vision_config, self.config.vision_feature_layer
         if vision.model_type != "clip_vision_model" or not isinstance(layer, int):
             raise unsupported(f"a LLaVA with the vision tower {vision.model_type!r}")

@@ -29,9 +29,7 @@ class Repository:
         """The first of `names` that exists. The cache is asked before the network."""
         if self.folder:
             return next((self.folder / n for n in names if (self.folder / n).is_file()), None)
-        from huggingface_hub import try_to_load_from_cache
-
-        cached = {n: try_to_load_from_cache(self.name, n, revision=self._revision) for n in names}
+        cached = self._cached(names)
         found = next((path for path in cached.values() if isinstance(path, str)), None)
         unknown = (name for name, path in cached.items() if path is None)
         found = found or next(filter(None, map(self._download, unknown)), None)
@@ -41,6 +39,20 @@ class Repository:
         parts = Path(found).parts
         self._revision = parts[len(parts) - parts[::-1].index("snapshots")]
         return Path(found)
+
+    def has(self, *names: str) -> bool:
+        """Downloads nothing, so it may be asked about weights."""
+        if self.folder:
+            return self.find(*names) is not None
+        cached = self._cached(names).values()
+        if any(isinstance(path, str) for path in cached):
+            return True
+        from huggingface_hub import file_exists
+
+        try:
+            return any(file_exists(self.name, name, revision=self._revision) for name in names)
+        except Exception:  # out of reach: `require` says so when a file is needed
+            return False
 
     def require(self, *names: str) -> Path:
         if found := self.find(*names):
@@ -63,6 +75,12 @@ class Repository:
             return _fingerprint(self.folder)
         self.require("config.json", "adapter_config.json")
         return str(self._revision)
+
+    def _cached(self, names: tuple[str, ...]) -> dict[str, object]:
+        """For each name: its path, a mark that the hub lacks it, or None if that is unknown."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return {n: try_to_load_from_cache(self.name, n, revision=self._revision) for n in names}
 
     def _download(self, name: str) -> str | None:
         from huggingface_hub import errors, hf_hub_download

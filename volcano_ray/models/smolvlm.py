@@ -26,7 +26,7 @@ class SmolVlm(Family):
     def __init__(self, checkpoint: Checkpoint, settings: ModelSettings) -> None:
         if settings.template or settings.aspect:
             raise InputError("--template and --aspect are for LLaVA, and this model is a SmolVLM")
-        self.config: Any = Idefics3Config.from_dict(copy.deepcopy(checkpoint.config))
+        self.config = Idefics3Config.from_dict(copy.deepcopy(checkpoint.config))
         vision = self.config.vision_config
         self.tile_length = (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
         self.codec = TextCodec.read(checkpoint.tokenizer_files)
@@ -35,6 +35,7 @@ class SmolVlm(Family):
         # Tiles are all one size, so there is nothing to pad.
         options |= {"do_image_splitting": settings.tiles, "do_pad": False}
         self._processor = Idefics3ImageProcessorPil(**options)
+        self.one_tile = not settings.tiles
         self._end = self.codec.control("<end_of_utterance>")
         self.stop_ids = frozenset([self._end])
 

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
+
+.PHONY: setup demo test test-slow lint
+
+# Loading the model once downloads exactly the files that it needs.
+setup: .venv/installed
+	$(BIN)/python -c "from volcano_ray import Replica; Replica('$(MODEL)', device='cpu')"
+
+demo: .venv/installed
+	$(BIN)/volcano-ray demo
+
+test: setup
+	$(BIN)/pytest
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or later is needed: make PYTHON=python3.11')"
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

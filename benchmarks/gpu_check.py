@@ -1,0 +1,182 @@
+"""Checks the CUDA path against transformers, then times the 7B shape on random weights.
+
+It needs no Ray, weights or network, and sizes its work to end within eight minutes.
+
+    python benchmarks/gpu_check.py --out figures.json
+    python benchmarks/gpu_check.py --device cpu --shape tiny --photos 2
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import gc
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a checkout that is not installed
+
+import measure
+import questions
+import synthetic
+import torch
+import workloads
+from measure import Figures
+from transformers_peer import TransformersPeer
+from workloads import Workload
+
+from volcano_ray.chat import Conversation, Request, Sampling, Turn
+from volcano_ray.engine import hardware
+from volcano_ray.engine.engine import Engine
+from volcano_ray.engine.loading import build_engine
+from volcano_ray.images import load_image
+from volcano_ray.models.checkpoint import open_checkpoint
+from volcano_ray.models.families import family_of
+from volcano_ray.models.weights import Weights
+from volcano_ray.settings import ModelSettings
+
+_TIME_LIMIT = 450
+_RESERVED_FOR_PEERS = 120
+# Photos at full size, and the share of the remaining time that each workload may take.
+_SIZES = {
+    "single": (1, 0.1),
+    "pope-loop": (500, 0.5),
+    "open-loop": (500, 0.3),
+    "snowball": (5000, 1.0),
+}
+_PROBE_PHOTOS = 24
+
+
+def engine_for(model: Any, settings: ModelSettings, scratch: Path) -> Engine:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    model.config.save_pretrained(folder)
+    synthetic.write_processor(folder, model.config)
+    settings = replace(settings, model=str(folder))
+    tensors = {name: value.detach for name, value in model.state_dict().items()}
+    family = family_of(open_checkpoint(settings), settings)
+    return build_engine(family, partial(Weights, "the random model", tensors), settings)
+
+
+def check_logits(shape: str, settings: ModelSettings, scratch: Path) -> Figures:
+    """A mixed batch against float32 transformers. In 16 bits, its own error is the bar."""
+    dtype = getattr(torch, settings.dtype)
+    model = synthetic.random_llava(synthetic.config(shape), settings.device, dtype)
+    engine = engine_for(model, replace(settings, kv_memory="1GB"), scratch)
+    images = [load_image(path) for path in questions.generate_photos(scratch, 3, seed=2)]
+    texts = [*questions.OPEN_QUESTIONS, questions.DESCRIPTION]
+    chats = [Conversation((Turn("user", text, (image,)),)) for image in images for text in texts]
+    chats.append(Conversation((Turn("user", texts[0]),)))
+    recorded: list[list[torch.Tensor]] = [[] for _ in chats]
+
+    def record(steps: list[torch.Tensor], logits: torch.Tensor) -> tuple[torch.Tensor, None]:
+        steps.append(logits[0, 0].clone())
+        return logits[0], None
+
+    async def generate() -> list[Any]:
+        # Lengths differ, so that the batch shrinks through several graph sizes.
+        lengths = [Sampling(max_new_tokens=6 + 3 * n, ignore_eos=True) for n in range(len(chats))]
+        blends = [partial(record, steps) for steps in recorded]
+        asked = map(Request, ((chat,) for chat in chats), lengths, blends)
+        return await asyncio.gather(*map(engine.generate, asked))
+
+    generated = [[token.id for token in done.tokens] for done in asyncio.run(generate())]
+
+    def by_transformers() -> torch.Tensor:
+        peer = TransformersPeer(model, engine.family, 1)
+        return torch.cat([peer.logits(*each) for each in zip(chats, generated, strict=True)])
+
+    theirs, ours = by_transformers(), torch.stack([step for steps in recorded for step in steps])
+    model.float()
+    exact = by_transformers()
+    error, their_error = (float((each - exact).norm() / exact.norm()) for each in (ours, theirs))
+    passed = error <= max(1e-4, 2 * their_error) and engine.slots_in_use() == 0
+    return {"passed": passed, "error": error, "transformers_error": their_error}
+
+
+def time_workloads(
+    arguments: argparse.Namespace,
+    settings: ModelSettings,
+    scratch: Path,
+    left: Callable[[], float],
+    results: Figures,
+) -> None:
+    device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
+    model = synthetic.random_llava(synthetic.config(arguments.shape), settings.device, dtype)
+    engine = engine_for(model.cpu(), settings, scratch)  # off the GPU, so the pool is full size
+    photos = questions.generate_photos(scratch, min(arguments.photos, _PROBE_PHOTOS), seed=1)
+    small, timings = {}, {}
+    for name, (full, share) in _SIZES.items():
+        small[name] = Workload(name, questions.for_photos(name, photos[:full]))
+        workloads.run(small[name], engine)  # compiles, and records graphs
+        probe, timings[name] = measure.time_engine(engine, small[name])
+        affordable = (left() - _RESERVED_FOR_PEERS) * share * probe["photos"] / probe["seconds"]
+        count = max(
+            1, min(full, arguments.photos, int(affordable / (2.5 if name == "snowball" else 1)))
+        )
+        workload = Workload(
+            name, questions.for_photos(name, questions.generate_photos(scratch, count))
+        )
+        ours, _ = measure.time_engine(engine, workload)
+        if name == "snowball":
+            ours |= measure.time_snowball_direct(engine, workload, ours)
+        ours |= measure.arithmetic_limit(engine.family, ours["counters"], device, dtype)
+        results[name] = ours | {"full_size": count == full, "peers": {}}
+        print(name, json.dumps(results[name]), file=sys.stderr)
+
+    family = engine.family
+    del engine
+    gc.collect()
+    torch.cuda.empty_cache()
+    model.to(device)
+    for name, workload in small.items():
+        for peer, count, size in (("one-at-a-time", 2, 1), ("batched", 54, 54)):
+            if left() > _RESERVED_FOR_PEERS / 4 and (size == 1 or name != "single"):
+                part = (workload.distinct() if size == 1 else workload).first(count)
+                warm_up = small["pope-loop"].first(1)
+                theirs = measure.time_transformers(model, family, part, warm_up, size)
+                results[name]["peers"][peer] = measure.compare(
+                    results[name], timings[name], *theirs
+                )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--shape", choices=synthetic.SHAPES, default="7b")
+    parser.add_argument("--photos", type=int, default=5000, help="at most this many in a workload")
+    parser.add_argument("--out", type=Path, help="also write the figures here")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device: try --device cpu --shape tiny --photos 2")
+    deadline = time.monotonic() + _TIME_LIMIT
+    torch.backends.cudnn.allow_tf32 = False  # the tower's convolution, in the float32 check
+    device = hardware.choose_device(arguments.device)
+    settings = ModelSettings(device=arguments.device, dtype=hardware.choose_dtype("auto", device))
+    results: Figures = {"hardware": measure.hardware(device), "dtype": settings.dtype, "checks": {}}
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            for shape in ("tiny", "small") if device.type == "cuda" else ("tiny",):
+                for dtype in ("float32", "bfloat16", "float16"):
+                    check = check_logits(shape, replace(settings, dtype=dtype), Path(folder))
+                    results["checks"][f"{shape} {dtype}"] = check
+            if not all(check["passed"] for check in results["checks"].values()):
+                return 1
+            time_workloads(
+                arguments, settings, Path(folder), lambda: deadline - time.monotonic(), results
+            )
+    finally:  # what was measured before a fault is still worth having
+        print(json.dumps(results, indent=2))
+        if arguments.out:
+            arguments.out.write_text(json.dumps(results, indent=2))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Oracles, tiny models and servers that the tests share."""

@@ -1,0 +1,112 @@
+"""Real Ray heads and real command lines, kept on loopback and out of the user's home."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from tests.support.data import ROOT
+
+STAY_LOCAL = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_GRAFANA_HOST": "DISABLED",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def environment(home):
+    """With the virtual environment active, as the README has it."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
+        "HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        "HF_HOME": constants.HF_HOME,
+        "HF_HUB_OFFLINE": "1",
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return found
+
+
+class Head:
+    def __init__(self, home, variables, dashboard):
+        self.home, self.variables, self.dashboard = home, variables, dashboard
+        self.process = None
+
+    def start(self, *command, cwd=ROOT, **variables):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(
+            list(map(str, command)), env=self.variables | variables, cwd=cwd, **options
+        )
+
+    def call(self, *command, status=0, **options):
+        """Gives standard output and standard error."""
+        with self.start(*command, **options) as process:
+            try:
+                out, err = process.communicate(timeout=900)
+            finally:
+                process.kill()
+        assert process.returncode == status, out + err
+        return out, err
+
+    def summary(self, *arguments, **options):
+        return json.loads(self.call("volcano-ray", *arguments, "--json", **options)[0])
+
+    def submit(self, *arguments, **options):
+        return self.call(
+            "ray", "job", "submit", "--address", self.dashboard, *arguments, **options
+        )[0]
+
+
+@contextmanager
+def ray_head(*options):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for Ray's socket paths
+        home, port = Path(folder), free_port()
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        variables = environment(home) | STAY_LOCAL | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        variables |= {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0", "PYTHONUNBUFFERED": "1"}
+        head = Head(home, variables, f"http://127.0.0.1:{port}")
+        ports = [f"--port={free_port()}", f"--dashboard-port={port}"]
+        ports += [
+            f"--dashboard-agent-listen-port={free_port()}",
+            f"--ray-client-server-port={free_port()}",
+        ]
+        with (home / "log").open("w") as log:
+            command = ["ray", "start", "--head", "--block", *ports, *options]
+            head.process = subprocess.Popen(
+                command, env=variables, cwd=ROOT, stdout=log, stderr=log
+            )
+        try:
+            wait_until(
+                lambda: "--block" in (home / "log").read_text() or head.process.poll(), "Ray"
+            )
+            assert head.process.poll() is None, (home / "log").read_text()
+            yield head
+        finally:
+            head.process.terminate()
+            head.process.wait(60)
+
+
+def answers_in(folder):
+    with (Path(folder) / "answers.jsonl").open() as file:
+        return [json.loads(line) for line in file]

@@ -1,0 +1,56 @@
+import asyncio
+
+import torch
+
+from volcano_ray import ModelSettings
+from volcano_ray.chat import Request, Sampling
+from volcano_ray.engine.loading import build_engine
+from volcano_ray.engine.scheduler import Limits
+from volcano_ray.models.checkpoint import open_checkpoint
+from volcano_ray.models.families import family_of
+
+TOLERANCE = 1e-3  # on a logit, in float32
+
+
+def small_engine(model, slots, step_tokens=1024, contexts=64, dtype="float32"):
+    settings = ModelSettings(model=str(model), dtype=dtype, device="cpu")
+    checkpoint = open_checkpoint(settings)
+    family = family_of(checkpoint, settings)
+    size = slots * family.shape.kv_values_per_token * getattr(torch, dtype).itemsize
+    settings = ModelSettings(model=str(model), dtype=dtype, device="cpu", kv_memory=size)
+    limits = Limits(step_tokens=step_tokens, step_tiles=2, contexts=contexts)
+    return build_engine(family, checkpoint.read_weights, settings, limits)
+
+
+def fixed(count, *contexts, blend=None, **sampling):
+    return Request(contexts, Sampling(max_new_tokens=count, ignore_eos=True, **sampling), blend)
+
+
+def complete(engine, *requests):
+    async def together():
+        return await asyncio.gather(*map(engine.generate, requests))
+
+    return asyncio.run(together())
+
+
+def ids_of(completion):
+    return [token.id for token in completion.tokens]
+
+
+class Recorder:
+    """A blend that keeps the logits of each step."""
+
+    def __init__(self, blend=None):
+        self.blend, self.steps = blend, []
+
+    def __call__(self, logits):
+        blended, notes = self.blend(logits) if self.blend else (logits[0], None)
+        self.steps.append(blended[0].clone())
+        return blended, notes
+
+
+def assert_matches(recorder, completion, expected):
+    """The same logits to rounding, and so the same greedy tokens except at a near-tie."""
+    torch.testing.assert_close(torch.stack(recorder.steps), expected, atol=TOLERANCE, rtol=0)
+    chosen = expected.gather(1, torch.tensor(ids_of(completion))[:, None])[:, 0]
+    assert (expected.amax(1) - chosen).max() <= 2 * TOLERANCE

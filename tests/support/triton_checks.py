@@ -1,0 +1,127 @@
+"""Run by test_triton.py in processes of their own, since Triton reads its mode on import."""
+
+import asyncio
+import sys
+
+import torch
+
+from tests.support.data import chat, photo
+from tests.support.engines import Recorder, fixed, ids_of, small_engine
+from volcano_ray.engine import graphs, hardware, triton_programs
+from volcano_ray.methods.rvd import AdaptiveBlend
+
+
+def interpret(model, dtype, tolerance):
+    """The whole GPU path but for recording graphs, against the CPU path, on a poisoned pool."""
+    chats = [
+        chat(photo(n % 2), "Describe the given image in detail. " * n + "Why?") for n in range(5)
+    ]
+    asked = [((each,), None) for each in (*chats, chat(None, "Hi"))]
+    asked.append(
+        ((chat(photo(0), "Hi", "A dog", "Why?"), chats[0], chat(None, "Why?")), AdaptiveBlend(2))
+    )
+
+    def run(forced=None):
+        engine = small_engine(model, 2000, step_tokens=150, dtype=dtype)
+        with torch.inference_mode():
+            engine.core.runner.pool.fill_(torch.nan)
+        requests = [
+            fixed(4 + index, *contexts, blend=Following(blend, forced and forced[index]))
+            for index, (contexts, blend) in enumerate(asked)
+        ]
+
+        async def together():
+            return await asyncio.gather(*map(engine.generate, requests))
+
+        ids = list(map(ids_of, asyncio.run(together())))
+        return engine, ids, torch.stack([step for each in requests for step in each.blend.steps])
+
+    _, ids, expected = run()
+    hardware.can_use_triton = lambda *_: True
+    graphs.SIZES = (2, 8, 16)  # so that larger steps take the path with no graph
+    engine, _, got = run(ids)
+    assert engine.core.runner.replay.__self__._graphs
+    torch.testing.assert_close(got, expected, atol=float(tolerance), rtol=0)
+
+
+class Following(Recorder):
+    """Picks given tokens, so that a near-tie cannot part two runs."""
+
+    def __init__(self, blend, forced):
+        super().__init__(blend)
+        self.forced = forced
+
+    def __call__(self, logits):
+        blended, notes = super().__call__(logits)
+        if self.forced:
+            blended = blended.index_fill(1, torch.tensor([self.forced[len(self.steps) - 1]]), 1e9)
+        return blended, notes
+
+
+def compile_for_hopper():
+    """Compiles each launch that the kernels really make, for the 7B and SmolVLM shapes."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from volcano_ray.engine.triton_kernels import Launch, TritonKernels
+    from volcano_ray.models.shape import DecoderShape
+
+    types = {
+        torch.bfloat16: "*bf16",
+        torch.float16: "*fp16",
+        torch.float32: "*fp32",
+        torch.int32: "*i32",
+    }
+    compiled = []
+
+    class Compiling:
+        def __init__(self, program):
+            self.program = program
+
+        def __getitem__(self, _grid):
+            return self.compile
+
+        def compile(self, *arguments, num_warps=4, **constants):
+            kinds = [types[each.dtype] if torch.is_tensor(each) else "fp32" for each in arguments]
+            signature = dict(
+                zip(self.program.arg_names, kinds + ["constexpr"] * len(constants), strict=True)
+            )
+            aligned = {
+                (at,): [["tt.divisibility", 16]] for at, kind in enumerate(kinds) if "*" in kind
+            }
+            source = ASTSource(self.program, signature, constants, aligned)
+            kernel = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps})
+            assert kernel.asm["cubin"]
+            assert kernel.metadata.shared <= 99 * 1024, "the smallest Ampere GPU has 99 KiB"
+            compiled.append(kernel)
+
+    for name in ("add_norm", "gate", "rotate_and_store", "attend"):
+        setattr(triton_programs, name, Compiling(getattr(triton_programs, name)))
+    rest = {"layers": 1, "context": 8, "stored_vocabulary": 1, "vocabulary": 1, "tied_head": False}
+    for dtype, width, mlp, heads, kv_heads in (
+        (torch.bfloat16, 4096, 11008, 32, 32),
+        (torch.float16, 576, 1536, 9, 3),
+        (torch.float32, 4096, 11008, 32, 32),
+    ):
+        sizes = {"width": width, "mlp_width": mlp, "heads": heads, "kv_heads": kv_heads}
+        shape = DecoderShape(
+            **sizes, head_size=width // heads, norm_epsilon=1e-5, rope_base=1e4, **rest
+        )
+        kernels, integers = (
+            TritonKernels(shape, torch.device("cpu")),
+            torch.zeros(1, dtype=torch.int32),
+        )
+        hidden = torch.zeros(1, width, dtype=dtype)
+        kernels.add_norm(hidden, None, hidden)
+        kernels.add_norm(hidden, hidden, hidden)
+        kernels.gate(torch.zeros(1, 2 * mlp, dtype=dtype))
+        launches = [Launch(integers, queries, own) for queries in (16, 64) for own in (False, True)]
+        qkv = torch.zeros(1, heads + 2 * kv_heads, shape.head_size, dtype=dtype)
+        kernels.attention_over(integers, integers, integers, launches)(qkv, qkv)
+    assert len(compiled) == 24
+    assert any("wgmma" in kernel.asm["ptx"] for kernel in compiled)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

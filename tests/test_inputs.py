@@ -1,0 +1,160 @@
+import base64
+import json
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from tests.support.data import photo
+from volcano_ray import InputError
+from volcano_ray.batch.grouping import blocks
+from volcano_ray.inputs.user_files import read_questions
+from volcano_ray.sample import Message
+
+ROWS = [
+    {"id": "007", "image": "a.jpg", "question": 'Is it "big", or café?', "note": "NA"},
+    {"id": "8", "image": "b c.jpg", "question": "One\ntwo; three", "note": "1.50"},
+]
+CSV = """id,image,question,note
+007,a.jpg,"Is it ""big"", or café?",NA
+8,b c.jpg,"One
+two; three",1.50
+"""
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def delimited(mark):
+    return CSV.replace('"", or', "\0").replace(",", mark).replace("\0", '"", or')
+
+
+SAVED = {
+    "plain.csv": CSV,
+    "excel.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "semicolons.csv": delimited(";"),
+    "tabs.tsv": delimited("\t"),
+    "blank-rows.csv": "\n,,,\n" + CSV + ",,,\n\n",
+    "header.csv": CSV.replace("id,image,question", " ID , Image,QUESTION "),
+    "spare-columns.csv": CSV.replace("note\n", "note,,\n").replace("NA\n", "NA,,\n"),
+    "lines.jsonl": LINES,
+    "lines.json": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+    "array.json": json.dumps(ROWS, indent=2),
+}
+
+
+def saved(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", [*SAVED, "table.parquet"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
+    if name in SAVED:
+        saved(tmp_path, name, SAVED[name])
+    else:
+        parquet.write_table(pa.Table.from_pylist(ROWS), tmp_path / name)
+    questions = read_questions(str(tmp_path / name))
+    assert [{"id": sample.id, **sample.columns} for sample in questions.samples] == ROWS
+    assert questions.samples[1].messages == (Message("user", "One\ntwo; three", ("b c.jpg",)),)
+    assert questions.locate("a.jpg") == str(tmp_path / "a.jpg")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        (
+            "a.csv",
+            CSV + "007,c.jpg,Why?,\n",
+            r"a.csv, line 5: the id '007' is already used at .*line 2",
+        ),
+        ("a.csv", "image,question\na.jpg,Red, or blue?\n", "line 2 has 3 cells"),
+        ("a.csv", 'image,question\na.jpg,"Red\nb.jpg,Blue\n', "line 2: unexpected end"),
+        ("a.csv", "image,question,Question\na,b,c\n", "'question' appears twice"),
+        ("a.csv", CSV.encode("cp1252"), "line 2 is not UTF-8"),
+        (
+            "a.csv",
+            "image,prompt\na.jpg,Why?\n",
+            "no `question` or `messages` column, only image, prompt",
+        ),
+        ("a.csv", "image_path,question\na.jpg,Why?\n", "Rename `image_path`"),
+        ("a.jsonl", LINES + '{"image": oops}', "line 3 column 11"),
+        ("a.jsonl", "\n", "holds no rows"),
+        ("a.json", "[1]", "item 1 is not a JSON object"),
+        ("a.parquet", "junk", "cannot read"),
+        ("a.xlsx", "junk", "not a file of type"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read_questions(saved(tmp_path, name, content))
+
+
+def test_history_and_messages_make_the_same_conversation(tmp_path):
+    url = "data:image/png;base64," + base64.b64encode(photo(0).data).decode()
+    history = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "A cow."},
+    ]
+    parts = [{"type": "text", "text": "Hi"}, {"type": "image_url", "image_url": {"url": url}}]
+    messages = [
+        history[0],
+        {"role": "user", "content": parts},
+        history[2],
+        {"role": "user", "content": "Why?"},
+    ]
+    rows = [
+        {"image": url, "question": "Why?", "history": h} for h in (history, json.dumps(history))
+    ]
+    questions = read_questions(
+        saved(tmp_path, "a.json", json.dumps([*rows, {"messages": messages}]))
+    )
+    assert [sample.id for sample in questions.samples] == [0, 1, 2]
+    for sample in questions.samples:
+        assert sample.system == "Be brief."
+        assert sample.with_images(questions.locate).messages == (
+            Message("user", "Hi", (photo(0).data,)),
+            Message("assistant", "A cow."),
+            Message("user", "Why?"),
+        )
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"question": ""}, "no question"),
+        ({"question": 5}, "must be text"),
+        ({"question": "\ud800"}, "not valid Unicode"),
+        ({"image": " "}, "image is empty"),
+        ({"history": "[oops"}, "not valid JSON"),
+        ({"history": [{"role": "robot", "content": "Hi"}]}, "not 'robot'"),
+    ],
+)
+def test_a_bad_row_keeps_its_cause_and_spoils_no_other(tmp_path, row, cause):
+    rows = [ROWS[0] | row, ROWS[1]]
+    bad, good = read_questions(saved(tmp_path, "a.json", json.dumps(rows))).samples
+    assert cause in bad.error
+    assert good.error is None
+
+
+def test_a_folder_of_images(tmp_path):
+    (tmp_path / "inner").mkdir()
+    for name in ("b.PNG", "inner/a.jpg", "._b.PNG", "notes.txt"):
+        saved(tmp_path, name, "")
+    samples = read_questions(str(tmp_path), question="Why?").samples
+    assert [(sample.id, sample.columns["question"]) for sample in samples] == [
+        ("b.PNG", "Why?"),
+        ("inner/a.jpg", "Why?"),
+    ]
+    with pytest.raises(InputError, match="--question"):
+        read_questions(str(tmp_path))
+
+
+def test_an_image_s_questions_stay_in_one_block(tmp_path):
+    rows = [{"image": f"{n % 5}.jpg", "question": "Why?"} for n in range(15)]
+    questions = read_questions(saved(tmp_path, "a.json", json.dumps(rows)))
+    grouped = blocks(dict(enumerate(questions.samples)), questions.locate, least_rows=4)
+    assert [list(block) for block in grouped] == [
+        [0, 5, 10, 1, 6, 11],
+        [2, 7, 12, 3, 8, 13],
+        [4, 9, 14],
+    ]

@@ -1,0 +1,125 @@
+import asyncio
+import base64
+import json
+import threading
+import time
+import traceback
+
+import pytest
+
+from tests.support.data import chat, photo
+from tests.support.engines import complete, fixed
+from tests.support.servers import serving_chat
+from volcano_ray import Image, InputError, MethodSettings, ModelSettings, Replica, VolcanoError
+from volcano_ray.errors import SampleError
+from volcano_ray.images import decode
+from volcano_ray.remote import RemoteModel
+
+KEY = "sk-test-0123456789"
+ASKED = fixed(5, chat(None, "Hi"))
+
+
+@pytest.fixture(autouse=True)
+def _key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+
+def remote(server, **settings):
+    return RemoteModel(
+        ModelSettings(model="m", endpoint=server.url, **settings), timeout=1, retries=2
+    )
+
+
+def test_the_loop_runs_on_an_endpoint():
+    with serving_chat(lambda _, n: ["No", "Look again.", "Yes", "Yes"][n - 1]) as server:
+        replica = Replica("m", endpoint=server.url)
+        answer = replica.ask(photo(0), "A dog?", mode="volcano", max_rounds=1, system="Be brief.")
+    assert (answer.text, answer.trace["initial"]) == ("Yes", "No")
+    assert answer.trace["usage"] == {"calls": 4, "prompt_tokens": 28, "new_tokens": 8}
+    assert server.keys == {f"Bearer {KEY}"}
+    system, user = server.requests[2]["messages"]
+    image, text = user["content"]
+    assert system == {"role": "system", "content": "Be brief."}
+    assert text["text"].endswith("Initial answer: No\nFeedback: Look again.")
+    sent = Image(base64.b64decode(image["image_url"]["url"].partition(",")[2]))
+    assert decode(sent).tobytes() == decode(photo(0)).tobytes()
+
+
+FAULTS = {
+    "429": (lambda: (429, "{}"), "failed.*429"),
+    "500": (
+        lambda: (500, json.dumps({"error": {"message": f"bad {KEY}"}})),
+        r"failed.*bad \[key\]",
+    ),
+    "time-out": (lambda: time.sleep(1.5) or "late", "timed out"),
+    "empty text": (lambda: " ", "empty reply"),
+    "null text": (lambda: None, "empty reply"),
+    "no choices": (lambda: (200, '{"choices": []}'), "empty reply"),
+    "empty body": (lambda: (200, ""), "empty reply"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_passing_fault_is_retried_and_a_lasting_one_fails_its_row(fault):
+    misbehave, cause = FAULTS[fault]
+    with serving_chat(lambda _, number: "Yes" if number == 2 else misbehave()) as server:
+        model = remote(server)
+        assert complete(model, ASKED)[0].text == "Yes"
+        with pytest.raises(SampleError, match=cause) as caught:
+            complete(model, ASKED)
+    assert len(server.requests) == 2 + 3
+    assert KEY not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_refused_key_stops_everything_at_once():
+    with serving_chat(lambda *_: (401, json.dumps({"error": {"message": KEY}}))) as server:
+        with pytest.raises(InputError, match=r"refused the key in OPENAI_API_KEY \(401\)"):
+            complete(remote(server, concurrency=1), *[ASKED] * 20)
+        assert len(server.requests) == 1
+
+
+def test_a_server_that_is_down_stops_the_run():
+    with serving_chat(lambda *_: "Yes") as server:
+        model = remote(server)
+    with pytest.raises(VolcanoError, match="cannot connect"):
+        complete(model, ASKED)
+
+
+def test_concurrency_is_reached_and_bounded():
+    barrier, inside, peaks = threading.Barrier(3, timeout=5), [], []
+
+    def respond(*_):
+        inside.append(1)
+        barrier.wait()
+        peaks.append(len(inside))
+        barrier.wait()
+        inside.pop()
+        return "Yes"
+
+    with serving_chat(respond) as server:
+        complete(remote(server, concurrency=3), *[ASKED] * 12)
+    assert peaks == [3] * 12
+
+
+def test_a_model_that_wants_the_newer_length_parameter():
+    refusal = {"error": {"param": "max_tokens", "message": "Use 'max_completion_tokens' instead."}}
+    with serving_chat(
+        lambda body, _: (400, json.dumps(refusal)) if "max_tokens" in body else "Yes"
+    ) as server:
+        assert complete(remote(server), ASKED)[0].text == "Yes"
+    assert server.requests[-1]["max_completion_tokens"] == 5
+
+
+@pytest.mark.parametrize("mode", ["rvd", "volcano+rvd", "vcd"])
+def test_modes_that_need_logits_refuse(mode):
+    with serving_chat(lambda *_: "Yes") as server, pytest.raises(InputError, match="blends logits"):
+        asyncio.run(
+            Replica("m", endpoint=server.url).answer(chat(None, "Hi"), MethodSettings(mode=mode))
+        )
+
+
+@pytest.mark.parametrize("url", ["http://me:secret@localhost/v1", "http://localhost/v1?key=secret"])
+def test_a_secret_in_the_url_is_refused_and_not_repeated(url):
+    with pytest.raises(InputError, match="OPENAI_API_KEY") as caught:
+        ModelSettings(model="m", endpoint=url)
+    assert "secret" not in str(caught.value)
