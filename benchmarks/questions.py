@@ -56,7 +56,7 @@ DESCRIPTION = (  # with its question and their markers, about 130 tokens
     "building, which are not in focus. The colours are warm, and the whole picture gives a calm "
     "and friendly feeling of a quiet day in a small town."
 )
-_ROUNDS = (1, 2, 1, 3, 1, 1, 2, 1, 1, 2, 1, 3, 1, 1, 2, 1, 1, 3, 2, 1)  # 60, 25 and 15%
+_ROUNDS = (1, 2, 1, 2, 1, 1, 3, 1, 1, 2, 1, 3, 1, 1, 2, 1, 1, 3, 2, 1)  # 60, 25 and 15%
 _POPE_IMAGES, _POPE_DISTINCT, _POPE_PER_IMAGE = 500, 5127, 18
 
 

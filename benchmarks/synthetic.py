@@ -84,3 +84,11 @@ def write_processor(folder: Path, config: Any) -> None:
     side = config.vision_config.image_size
     processor = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+
+
+def save_toy(folder: Path) -> Path:
+    """A whole checkpoint that is quick enough for very many questions."""
+    toy = config("tiny", vocabulary=1000)
+    random_llava(toy).save_pretrained(folder)
+    write_processor(folder, toy)
+    return folder

@@ -95,7 +95,7 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Figures:
         few = workload.distinct().first(arguments.baseline_questions)
         for peer, part, size in (
             ("one-at-a-time", few, 1),
-            ("batched", workload.first(2 * BATCH_SIZE), BATCH_SIZE),
+            ("batched", workload.first(BATCH_SIZE), BATCH_SIZE),
         ):
             if peer in arguments.peers and (size == 1 or name != "single"):
                 timed[peer] = measure.time_transformers(model, family, part, warm_up.first(1), size)

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import synthetic
 from hypothesis import settings
 
 from tests.support import oracle, tiny
@@ -41,7 +42,7 @@ def smolvlm_oracle(smolvlm):
 @pytest.fixture(scope="session")
 def toy_folder(tmp_path_factory):
     """A random LLaVA that needs no test data, and is quick enough for thousands of rows."""
-    return tiny.save_toy(tmp_path_factory.mktemp("toy"))
+    return synthetic.save_toy(tmp_path_factory.mktemp("toy"))
 
 
 @pytest.fixture(scope="session")

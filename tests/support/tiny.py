@@ -1,4 +1,4 @@
-"""Random LLaVAs, built and saved by transformers."""
+"""A random LLaVA with the real tokenizer, built and saved by transformers."""
 
 import shutil
 
@@ -15,11 +15,4 @@ def save_llava(folder, real_files):
         "preprocessor_config.json",
     ):
         shutil.copyfile(real_files / name, folder / name)
-    return folder
-
-
-def save_toy(folder):
-    config = synthetic.config("tiny", vocabulary=1000)
-    synthetic.random_llava(config).save_pretrained(folder)
-    synthetic.write_processor(folder, config)
     return folder

@@ -26,6 +26,8 @@ def connect() -> None:
     """Call it before making a Dataset, which would start Ray with Ray's own defaults."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return
+    # Otherwise every Ray Data actor brings a false alarm about its arguments onto the terminal.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if _has_cluster():
         import ray
 

@@ -1,6 +1,8 @@
 """The subcommands. Each imports what it needs, so that `--help` and `score` start at once."""
 
+import sys
 import time
+from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -180,7 +182,9 @@ def _run(
     from volcano_ray.batch.run import run
     from volcano_ray.cli.progress import Progress
 
-    with Progress(names_mode=not questions.samples[0].overrides) as progress:
+    names_mode = not questions.samples[0].overrides
+    # Ray prints some of its warnings on standard output, which is for the results.
+    with redirect_stdout(sys.stderr), Progress(names_mode=names_mode) as progress:
         try:
             model = chosen.model()
             return run(

@@ -20,6 +20,7 @@ _TYPICAL_ROWS = 256  # oneDNN picks a weight layout for this many
 class TorchKernels:
     def __init__(self, shape: DecoderShape, device: torch.device) -> None:
         self._shape = shape
+        self._epsilon = torch.tensor(shape.norm_epsilon, device=device)
         self._rotations = torch.view_as_complex(rotations(shape, device))
 
     def linear(self, weight: Tensor) -> Linear:
@@ -32,7 +33,10 @@ class TorchKernels:
     def add_norm(self, hidden: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         if update is not None:
             hidden.add_(update)
-        return functional.rms_norm(hidden, weight.shape, weight, self._shape.norm_epsilon)
+        # Fewer passes over the rows than torch's rms_norm, which the CPU does not fuse.
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = torch.addcmul(self._epsilon, length, length, value=1 / len(weight)).rsqrt_()
+        return (hidden * scale).to(hidden.dtype).mul_(weight)
 
     def gate(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, -1)

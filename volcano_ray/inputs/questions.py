@@ -30,7 +30,9 @@ class Questions:
         if first := self._places.get(str(sample.id)):
             raise InputError(f"{place}: the id {sample.id!r} is already used at {first}")
         self._places[str(sample.id)] = place
-        self.samples.append(sample.with_images(self._set_aside))
+        if any(isinstance(each, bytes) or str(each).startswith("data:") for each in sample.images):
+            sample = sample.with_images(self._set_aside)
+        self.samples.append(sample)
 
     def locate(self, source: ImageSource) -> ImageSource:
         """What a worker can load: a full path, a URL or the bytes."""

@@ -63,7 +63,7 @@ _Rows = Iterator[tuple[str, Iterable[tuple[str, Any]]]]
 def _named(cells: Iterable[tuple[str, Any]], known: Collection[str], place: str) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for written, value in cells:
-        plain = re.sub(r"[\s-]+", "_", written.strip().lower())
+        plain = written.strip().lower().replace(" ", "_")
         name = plain if plain in known else written.strip()
         if name in named:
             raise InputError(f"{place}: the column {name!r} appears twice")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import PurePath
@@ -15,7 +14,7 @@ from volcano_ray import storage
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.inputs.tables import TABLE_SUFFIXES, Row, read_rows, suffix
-from volcano_ray.sample import Sample
+from volcano_ray.sample import Message, Sample
 from volcano_ray.tasks import built_in
 
 INSTRUCTION = "Answer the question using a single word or phrase."
@@ -58,9 +57,9 @@ def read_questions(
         if label is None and (label := known_labels().get(_identity(cells))) is None:
             raise InputError(f"{place}: no label for this question in {labels or folder}")
         image = cells.pop("embedded", None) or cells["image"]
-        asked = {"image": image, "question": f"{cells['question']}\n{INSTRUCTION}"}
-        sample = Sample.from_row(f"{cells['category']}-{cells['question_id']}", asked)
-        questions.add(replace(sample, columns=cells | {"label": label}), place)
+        asked = Message("user", f"{cells['question']}\n{INSTRUCTION}", (image,))
+        id = f"{cells['category']}-{cells['question_id']}"
+        questions.add(Sample(id, (asked,), columns=cells | {"label": label}), place)
     if not questions.samples:
         raise InputError(f"{data} holds no questions")
     if with_images and not images:
@@ -74,7 +73,7 @@ def plain_question(text: str) -> str:
 
 
 def image_stem(name: str) -> str:
-    return PurePath(name).stem
+    return os.path.splitext(os.path.basename(name))[0]
 
 
 def _identity(cells: dict[str, Any]) -> tuple[str, str]:
@@ -147,7 +146,7 @@ def _official_labels(labels: str | None, beside: str) -> dict[tuple[str, str], s
 
 
 def _check_images_beside(questions: Questions) -> None:
-    first = questions.locate(questions.samples[0].images[0]) if questions.samples[0].images else b""
+    first = questions.locate(questions.samples[0].images[0])
     if isinstance(first, str) and "://" not in first and not os.path.exists(first):
         raise InputError(f"{first} does not exist: give the folder of photos with --images")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +18,7 @@ _DENIAL = re.compile(r"\b(no|not|none|nope|never|cannot|without)\b|n't\b")
 _ASSERTION = re.compile(r"\byes\b|\bthere (is|are)\b|\bthere's\b|\bi (can )?see\b")
 
 
+@lru_cache(maxsize=1024)
 def read_yes_no(answer: str | None) -> str | None:
     """Reads the first sentence. None if it says neither, or both."""
     text = (answer or "").casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")

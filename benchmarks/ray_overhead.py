@@ -1,0 +1,53 @@
+"""`eval pope` through Ray Data, once running, as a share of the bare engine's speed.
+
+python benchmarks/ray_overhead.py --data POPE_FILES --images PHOTOS
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from multiprocessing import get_context
+from statistics import median
+
+from volcano_ray import MethodSettings, Replica
+from volcano_ray.tasks import pope
+
+
+def bare_seconds(data: str, images: str, model: str | None) -> float:
+    questions, replica = pope.read_questions(data, images=images), Replica(model)
+    samples = [sample.with_images(questions.locate) for sample in questions.samples]
+    samples.sort(key=lambda sample: sample.columns["image"])
+    settings = MethodSettings(mode="volcano", max_new_tokens=pope.MAX_NEW_TOKENS)
+    started = time.perf_counter()
+    asyncio.run(replica.answer_samples(samples, settings))
+    return time.perf_counter() - started
+
+
+def ray_timings(data: str, images: str, model: str | None) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "volcano_ray", "eval", "pope", "--replicas", "1", "--json"]
+        command += ["--data", data, "--images", images, "--out", out]
+        printed = subprocess.check_output(command + (["--model", model] if model else []))
+    return json.loads(printed)["timings"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--images", required=True)
+    parser.add_argument("--model")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    inputs, runs = (arguments.data, arguments.images, arguments.model), []
+    for _ in range(arguments.repeats):  # by turns, so that a drifting machine favours neither
+        with get_context("spawn").Pool(1) as process:
+            bare = process.apply(bare_seconds, inputs)
+        runs.append({"bare_seconds": bare, **ray_timings(*inputs)})
+    share = median(run["bare_seconds"] / run["answering_seconds"] for run in runs)
+    print(json.dumps({"share_of_bare": share, "runs": runs}, indent=2))
