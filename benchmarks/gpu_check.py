@@ -20,6 +20,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a checkout that is not installed
 
@@ -32,11 +33,12 @@ from measure import Figures
 from transformers_peer import TransformersPeer
 from workloads import Workload
 
-from volcano_ray.chat import Conversation, Request, Sampling, Turn
+from volcano_ray.chat import Blend, Completion, Conversation, Request, Sampling, Token, Turn
 from volcano_ray.engine import hardware
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.loading import build_engine
 from volcano_ray.images import load_image
+from volcano_ray.methods.rvd import AdaptiveBlend
 from volcano_ray.models.checkpoint import open_checkpoint
 from volcano_ray.models.families import family_of
 from volcano_ray.models.weights import Weights
@@ -73,31 +75,57 @@ def check_logits(shape: str, settings: ModelSettings, scratch: Path) -> Figures:
     texts = [*questions.OPEN_QUESTIONS, questions.DESCRIPTION]
     chats = [Conversation((Turn("user", text, (image,)),)) for image in images for text in texts]
     chats.append(Conversation((Turn("user", texts[0]),)))
-    recorded: list[list[torch.Tensor]] = [[] for _ in chats]
+    asked: list[tuple[Conversation, ...]] = [(chat,) for chat in chats]
+    asked.append((chats[4], chats[0], chats[-1]))
+    blends: list[Blend] = [*[lambda logits: (logits[0], None)] * len(chats), AdaptiveBlend(2)]
+    recorded: list[list[torch.Tensor]] = [[] for _ in asked]
 
-    def record(steps: list[torch.Tensor], logits: torch.Tensor) -> tuple[torch.Tensor, None]:
-        steps.append(logits[0, 0].clone())
-        return logits[0], None
+    def record(index: int, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        blended, notes = blends[index](logits)
+        recorded[index].append(blended[0].clone())
+        return blended, notes
 
-    async def generate() -> list[Any]:
+    def request(index: int) -> Request:
         # Lengths differ, so that the batch shrinks through several graph sizes.
-        lengths = [Sampling(max_new_tokens=6 + 3 * n, ignore_eos=True) for n in range(len(chats))]
-        blends = [partial(record, steps) for steps in recorded]
-        asked = map(Request, ((chat,) for chat in chats), lengths, blends)
-        return await asyncio.gather(*map(engine.generate, asked))
+        sampling = Sampling(max_new_tokens=6 + 3 * index, ignore_eos=True, logprobs=1)
+        sampling = replace(sampling, temperature=index % 2, top_p=0.9)
+        return Request(asked[index], sampling, partial(record, index))
 
-    generated = [[token.id for token in done.tokens] for done in asyncio.run(generate())]
+    async def generate() -> list[Completion]:
+        return await asyncio.gather(*(engine.generate(request(n)) for n in range(len(asked))))
+
+    tokens = [done.tokens for done in asyncio.run(generate())]
 
     def by_transformers() -> torch.Tensor:
-        peer = TransformersPeer(model, engine.family, 1)
-        return torch.cat([peer.logits(*each) for each in zip(chats, generated, strict=True)])
+        peer, steps = TransformersPeer(model, engine.family, 1), []
+        for contexts, blend, picked in zip(asked, blends, tokens, strict=True):
+            ids = [token.id for token in picked]
+            steps.append(blend(torch.stack([peer.logits(chat, ids) for chat in contexts]))[0])
+        return torch.cat(steps)
 
     theirs, ours = by_transformers(), torch.stack([step for steps in recorded for step in steps])
     model.float()
     exact = by_transformers()
     error, their_error = (float((each - exact).norm() / exact.norm()) for each in (ours, theirs))
-    passed = error <= max(1e-4, 2 * their_error) and engine.slots_in_use() == 0
-    return {"passed": passed, "error": error, "transformers_error": their_error}
+    picks_hold = all(
+        _is_a_right_pick(token, logits, sampled=bool(index % 2))
+        for index, picked in enumerate(tokens)
+        for token, logits in zip(picked, recorded[index], strict=True)
+    )
+    passed = error <= max(1e-4, 2 * their_error) and picks_hold and engine.slots_in_use() == 0
+    return {
+        "passed": passed,
+        "error": error,
+        "transformers_error": their_error,
+        "picks": picks_hold,
+    }
+
+
+def _is_a_right_pick(token: Token, logits: torch.Tensor, sampled: bool) -> bool:
+    logprobs = logits.log_softmax(0)
+    likelier = float(logprobs[logprobs > logprobs[token.id]].exp().sum())
+    is_reported = abs(float(logprobs[token.id]) - (token.logprob or 0)) < 1e-3
+    return is_reported and likelier <= (0.901 if sampled else 0)
 
 
 def time_workloads(
@@ -166,6 +194,10 @@ def main() -> int:
                 for dtype in ("float32", "bfloat16", "float16"):
                     check = check_logits(shape, replace(settings, dtype=dtype), Path(folder))
                     results["checks"][f"{shape} {dtype}"] = check
+            if device.type == "cuda":
+                with patch.object(hardware, "can_use_triton", return_value=False):
+                    check = check_logits("small", settings, Path(folder))
+                results["checks"]["small, with no Triton"] = check
             if not all(check["passed"] for check in results["checks"].values()):
                 return 1
             time_workloads(

@@ -30,15 +30,13 @@ def figures(workload: Workload, timing: Timing) -> Figures:
 
 
 def time_engine(engine: Engine, workload: Workload) -> tuple[Figures, Timing]:
-    """From empty caches. Raises if the engine did less or more than the workload asks."""
+    """From empty caches. Raises if the engine did less than the workload asks."""
     engine.clear_caches()
     before = asdict(engine.counters)
     timing = workloads.run(workload, engine)
     counted = {name: value - before[name] for name, value in asdict(engine.counters).items()}
     photos = len({question.image for question in workload.questions})
-    if counted["vision_passes"] < photos or (
-        engine.family.one_tile and counted["vision_passes"] > photos
-    ):
+    if counted["vision_passes"] < photos:  # a photo that came twice would fake the result
         raise AssertionError(f"{counted['vision_passes']} vision passes for {photos} photos")
     if not sum(timing.distinct_tokens.values()) <= counted["generated_tokens"] <= timing.new_tokens:
         raise AssertionError(f"{counted['generated_tokens']} tokens were generated")

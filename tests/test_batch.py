@@ -12,6 +12,7 @@ import psutil
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from safetensors.torch import load_file, save_file
 
 from tests.support.cluster import answers_in, ray_head, wait_until
 from tests.support.data import ROOT, photo, shared
@@ -188,8 +189,7 @@ def test_a_refused_key_stops_the_run_and_is_saved_nowhere(head, tmp_path):
     key = "sk-test-0123456789"
     with serving_chat(lambda *_: (401, json.dumps({"error": key}))) as server:
         command = ["run", file, "--endpoint", server.url, "--model", "m", "--concurrency", 1]
-        # A cluster's workers have their own environment, so this run gets an embedded Ray.
-        said = head.call("volcano-ray", *command, status=2, OPENAI_API_KEY=key, RAY_ADDRESS="local")
+        said = head.call("volcano-ray", *command, status=2, OPENAI_API_KEY=key)
         saved = b"".join(path.read_bytes() for path in head.home.rglob("*") if path.is_file())
     assert "refused the key in OPENAI_API_KEY (401)" in said[1]
     assert (server.keys, len(server.requests)) == ({f"Bearer {key}"}, 1)
@@ -205,6 +205,24 @@ def test_a_model_that_cannot_load_gives_its_cause(head, toy_folder, tmp_path):
     ]
     assert "error: cannot read the weights in" in said
     assert "Traceback" not in said
+
+
+def test_another_model_in_the_same_folder_is_refused(head, toy_folder, tmp_path):
+    model = shutil.copytree(toy_folder, tmp_path / "model")
+    command = [
+        "run",
+        write_questions(tmp_path)[0],
+        "--max-new-tokens",
+        1,
+        "--out",
+        tmp_path / "out",
+    ]
+    head.summary(*command, "--model", toy_folder)
+    assert head.summary(*command, "--model", model)["resumed"] == 12
+    weights = load_file(model / "model.safetensors")
+    save_file({name: value * 2 for name, value in weights.items()}, model / "model.safetensors")
+    said = head.call("volcano-ray", *command, "--model", model, status=2)[1]
+    assert "--model was 'a folder at revision" in said
 
 
 def test_a_dataset_maps_to_a_dataset_on_two_cpus(head, toy, toy_folder, tmp_path):

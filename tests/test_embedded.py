@@ -111,6 +111,11 @@ def test_wrong_input_exits_with_2(alone, arguments, cause):
     assert cause in alone.call("volcano-ray", *arguments, status=2)[1]
 
 
+def test_a_dashboard_address_is_explained(alone):
+    said = alone.call("volcano-ray", "demo", status=2, RAY_ADDRESS="http://127.0.0.1:8265")[1]
+    assert "ray job submit" in said
+
+
 def test_help_imports_nothing_heavy(alone):
     out, err = alone.call(sys.executable, "-X", "importtime", "-m", "volcano_ray", "--help")
     assert "demo" in out

@@ -4,6 +4,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
+import numpy as np
 import PIL.Image
 import pytest
 import torch
@@ -13,7 +14,8 @@ from tests.support.engines import Recorder, complete, fixed, ids_of, small_engin
 from volcano_ray import Image, InputError, MethodSettings, Replica
 from volcano_ray.chat import Request, Sampling
 from volcano_ray.engine import hardware
-from volcano_ray.errors import SampleError
+from volcano_ray.errors import SampleError, VolcanoError
+from volcano_ray.sample import Sample
 
 ASKED = chat(photo(0), "Is there a dog?")
 
@@ -213,6 +215,26 @@ def test_a_failed_step_leaves_no_spoilt_cache(engine, toy, monkeypatch):
         with pytest.raises(MemoryError):
             complete(engine, fixed(8, ASKED))
     assert complete(engine, fixed(8, ASKED)) == complete(toy.generator, fixed(8, ASKED))
+
+
+def test_an_engine_that_keeps_failing_stops_the_run(toy_folder, monkeypatch):
+    replica = Replica(toy_folder, device="cpu")
+    monkeypatch.setattr(replica.generator.core.runner.decoder, "forward", lambda *_: 1 / 0)
+
+    def answer():
+        sample = Sample.from_row(0, {"question": "Why?"})
+        return asyncio.run(replica.answer_samples([sample], MethodSettings()))[0]
+
+    assert [answer().error, answer().error] == ["ZeroDivisionError: division by zero"] * 2
+    with pytest.raises(VolcanoError, match="keeps failing"):
+        answer()
+
+
+def test_ask_takes_pillow_images_and_arrays(toy):
+    picture = PIL.Image.open(io.BytesIO(photo(0).data))
+    given = (photo(0).data, picture, np.asarray(picture), [picture])
+    assert len({toy.ask(each, "Why?", max_new_tokens=8).text for each in given}) == 1
+    assert toy.ask(None, "Why?", max_new_tokens=8) != toy.ask(picture, "Why?", max_new_tokens=8)
 
 
 def test_ask_works_from_threads_and_inside_a_running_loop(toy):

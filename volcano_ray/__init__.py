@@ -1,7 +1,7 @@
 """Self-correcting vision-language inference: Volcano and Residual Visual Decoding."""
 
 from volcano_ray.chat import Answer, Conversation, Image, Turn
-from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.errors import InputError, SampleError, VolcanoError
 from volcano_ray.replica import Replica
 from volcano_ray.settings import MethodSettings, ModelSettings
 
@@ -13,6 +13,7 @@ __all__ = [
     "MethodSettings",
     "ModelSettings",
     "Replica",
+    "SampleError",
     "Turn",
     "VolcanoError",
 ]

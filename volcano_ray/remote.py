@@ -15,9 +15,8 @@ import openai
 from volcano_ray.chat import Completion, Conversation, Image, Request
 from volcano_ray.errors import InputError, SampleError, VolcanoError
 from volcano_ray.images import decode
-from volcano_ray.settings import ModelSettings
+from volcano_ray.settings import KEY_VARIABLE, ModelSettings
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 MAX_IMAGE_SIDE = 2048
 _TRIES_WHEN_EMPTY = 3
 

@@ -49,9 +49,7 @@ class Replica:
         **settings: Any,
     ) -> Answer:
         """Answers one question. The keywords are the fields of `MethodSettings`."""
-        given: Any = image if isinstance(image, list | tuple) else [image]
-        images = [load_image(each) for each in given if each is not None]
-        sample = Sample.from_row("", {"image": images, "question": question, "history": history})
+        sample = Sample.from_row("", {"image": image, "question": question, "history": history})
         method = MethodSettings(**settings)
         answering = self.answer(sample.conversation(load_image), method)
         if not _in_event_loop():

@@ -5,11 +5,15 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+import PIL.Image
+
 from volcano_ray.chat import Conversation, Image, Role, Turn
 from volcano_ray.errors import InputError, SampleError
+from volcano_ray.images import load_image
 
 ImageSource: TypeAlias = str | bytes | Image  # a path or URL as the row has it, or the content
 
@@ -97,8 +101,9 @@ def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], str | None]:
     if not messages[-1].text and not messages[-1].images:
         raise InputError("the question is empty")
     first = next(index for index, message in enumerate(messages) if message.role == "user")
-    left_blank = row.get("image") == "" and _entries(row, "messages")
-    images = _images(None if left_blank else row.get("image")) + messages[first].images
+    image = row.get("image")
+    left_blank = isinstance(image, str) and not image and _entries(row, "messages")
+    images = _images(None if left_blank else image) + messages[first].images
     messages[first] = replace(messages[first], images=images)
     return tuple(messages), "\n".join(system) if system else None
 
@@ -159,4 +164,9 @@ def _images(value: Any) -> tuple[ImageSource, ...]:
             return (image,)
         case list() | tuple():
             return tuple(image for each in value for image in _images(each))
+        case PIL.Image.Image():
+            return (load_image(value),)
+        case _ if getattr(value, "dtype", None) == "uint8":  # as ray.data.read_images gives
+            with suppress(TypeError, ValueError, AttributeError):
+                return (load_image(PIL.Image.fromarray(value)),)
     raise InputError(f"an image must be a path, a URL or a file's bytes, not {value!r:.60}")

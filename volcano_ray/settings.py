@@ -20,6 +20,7 @@ Aspect = Literal["pad", "crop"]
 
 GPU_MODEL = "kaist-ai/volcano-7b"
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+KEY_VARIABLE = "OPENAI_API_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,7 @@ class ModelSettings:
         url = urlsplit(endpoint)
         # The URL is printed and saved with the run, so it must hold no secret.
         if "@" in url.netloc or url.query:
-            raise InputError("--endpoint takes no password or query: set OPENAI_API_KEY instead")
+            raise InputError(f"--endpoint takes no password or query: set {KEY_VARIABLE} instead")
         if url.scheme not in ("http", "https") or not url.hostname:
             raise InputError("--endpoint must be a URL such as http://localhost:8000/v1")
         if self.model is None:

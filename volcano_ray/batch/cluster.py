@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from volcano_ray.errors import InputError, VolcanoError
+
 # Each stops one of Ray's calls to an outside address.
 _STAY_LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, and no route probe towards 8.8.8.8
@@ -31,13 +33,21 @@ def connect() -> None:
     if _has_cluster():
         import ray
 
-        ray.init(logging_level=logging.WARNING, log_to_driver=False)
+        try:
+            ray.init(logging_level=logging.WARNING, log_to_driver=False)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise VolcanoError(f"cannot join the Ray cluster: {error}") from error
     else:
         _start_embedded()
 
 
 def _has_cluster() -> bool:
     if address := os.environ.get("RAY_ADDRESS"):
+        if "://" in address:
+            raise InputError(
+                f"RAY_ADDRESS is {address}, and Ray Data cannot run through that. Use `ray job "
+                "submit`, the head's HOST:6379, or RAY_ADDRESS=local."
+            )
         return address != "local"
     # `ray start` leaves its address in this file, and it stays there if the head is killed.
     linux_default = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"

@@ -76,13 +76,17 @@ class RunFolder:
         self._write(_MANIFEST, [_json({"tool": "volcano-ray", "format": FORMAT, **manifest})])
 
     def outcomes(self) -> dict[int, Outcome]:
-        """The answered rows. Failed rows and unreadable parts are left to be done again."""
+        """The answered rows. Failed rows and damaged parts are left to be done again."""
         outcomes = {}
         parts = f"{self.location}/parts"
         for name in storage.list_files(parts) if storage.is_folder(parts) else ():
             try:
                 with storage.open_file(f"{parts}/{name}") as file:
-                    rows = parquet.ParquetFile(file).read().to_pylist()
+                    content = file.read_buffer()
+            except OSError as error:
+                raise VolcanoError(f"cannot read {parts}/{name}: {error}") from error
+            try:
+                rows = parquet.ParquetFile(pa.BufferReader(content)).read().to_pylist()
             except (OSError, pa.ArrowException):
                 continue
             for row in rows:

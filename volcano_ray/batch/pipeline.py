@@ -34,6 +34,8 @@ def stream_reports(blocks: Iterable[dict[int, Sample]], pool: Pool) -> Iterator[
         reports, arrival = [], arrivals.get()
         while isinstance(arrival, Report):
             reports.append(arrival)
+            for warning in arrival.warnings:
+                logging.getLogger(__name__).warning(warning)
             try:
                 arrival = arrivals.get(timeout=max(0.0, not_before - time.monotonic()))
             except queue.Empty:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from volcano_ray.batch.keys import Keys
 from volcano_ray.errors import InputError
 from volcano_ray.methods import check_runs_remotely
 from volcano_ray.models.identity import default_mode, pin
@@ -43,7 +45,7 @@ class Pool:
         """Enough that an engine has the next blocks' questions while one block's last ones end."""
         return 96 if self.gpus else 24
 
-    def map(self, blocks: Dataset, worker: type, **arguments: Any) -> Dataset:
+    def map(self, blocks: Dataset, worker: type) -> Dataset:
         from ray.data import ActorPoolStrategy
 
         # Ray 2.61 deprecates `max_task_retries` and offers nothing in its place.
@@ -52,7 +54,11 @@ class Pool:
             worker,
             batch_size=None,
             batch_format="pyarrow",
-            fn_constructor_kwargs={"model": self.model, "method": self.method, **arguments},
+            fn_constructor_kwargs={
+                "model": self.model,
+                "method": self.method,
+                "keys": Keys(self.model),
+            },
             compute=ActorPoolStrategy(
                 min_size=self.least,
                 max_size=self.most,
@@ -70,6 +76,8 @@ def plan_pool(model: ModelSettings, method: MethodSettings, replicas: int | None
         raise InputError("--replicas must be at least 1")
     nodes = _nodes()
     gpus = 0 if model.device == "cpu" or model.endpoint else sum(n.number * n.gpus for n in nodes)
+    if sys.platform == "darwin" and model.device == "auto":
+        gpus = 0  # Ray may count Apple's GPU, which has no CUDA
     if model.device == "cuda" and not gpus:
         raise InputError("--device cuda was asked for, but the cluster cannot supply a GPU")
     model = pin(model, has_gpu=gpus > 0)

@@ -29,11 +29,12 @@ _ROW_DIGEST = 12  # hex digits
 def describe(task: str, pool: Pool, questions: Questions) -> dict[str, Any]:
     """The manifest: all that can change an answer, and no path that a job's upload would change."""
     settings = {k: v for k, v in asdict(pool.model).items() if k not in _SPEED_ONLY}
-    local = [k for k in _MODELS if not pool.model.endpoint and os.path.isabs(settings[k] or "")]
+    used = [] if pool.model.endpoint else [key for key in _MODELS if settings[key]]
+    revisions = {key: Repository(settings[key]).revision() for key in used if key != "model"}
     return {
         "task": task,
         "settings": settings | asdict(pool.method),
-        "folders": {key: Repository(settings[key]).revision() for key in local},
+        "revisions": {"model": settings["revision"], **revisions} if used else {},
         "rows": "".join(map(_row_digest, questions.samples)),
     }
 
@@ -60,9 +61,7 @@ def check_same_run(
     differences = [
         f"{'the task' if key == 'task' else flag(key)} was {then[key]!r} and is now {now[key]!r}"
         for key in now
-        if key in then
-        and then[key] != now[key]
-        and (key != "revision" or then["model"] == now["model"])
+        if key in then and then[key] != now[key]
     ]
     before, after = saved["rows"], wanted["rows"]
     if len(before) != len(after):
@@ -99,9 +98,12 @@ def check_same_images(location: str, questions: Questions, done: Mapping[int, Ou
 
 
 def _comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """A model folder counts by its content, so that it may move."""
-    folders = {key: f"a folder with content {d[:12]}" for key, d in manifest["folders"].items()}
-    return {"task": manifest["task"], **manifest["settings"], **folders}
+    """A model counts with its revision. A folder counts by that alone, so that it may move."""
+    settings = {key: value for key, value in manifest["settings"].items() if key != "revision"}
+    for key, revision in manifest["revisions"].items():
+        name = "a folder" if os.path.isabs(settings[key]) else settings[key]
+        settings[key] = f"{name} at revision {revision[:12]}"
+    return {"task": manifest["task"], **settings}
 
 
 def _row_digest(sample: Sample) -> str:

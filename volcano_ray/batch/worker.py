@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import pickle
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from logging.handlers import QueueHandler
+from queue import SimpleQueue
 from typing import Any
 
 import pyarrow as pa
 
+from volcano_ray.batch.keys import Keys
 from volcano_ray.errors import VolcanoError
 from volcano_ray.replica import Replica
 from volcano_ray.sample import Outcome, Sample
@@ -37,7 +41,8 @@ def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:
     }
 
 
-def _load(model: ModelSettings) -> Replica:
+def _load(model: ModelSettings, keys: Keys) -> Replica:
+    keys.install()
     if model.threads:
         import psutil
 
@@ -49,8 +54,8 @@ def _load(model: ModelSettings) -> Replica:
 class DatasetWorker:
     """Takes packed (samples, their rows), and gives the rows with their answers."""
 
-    def __init__(self, model: ModelSettings, method: MethodSettings) -> None:
-        self._replica, self._method = _load(model), method
+    def __init__(self, model: ModelSettings, method: MethodSettings, keys: Keys) -> None:
+        self._replica, self._method = _load(model, keys), method
 
     async def __call__(self, block: pa.Table) -> AsyncIterator[pa.Table]:
         for table in await asyncio.gather(*(self._answer(*each) for each in unpacked(block))):
@@ -70,6 +75,7 @@ class Report:
     settings: ModelSettings  # with the dtype that this replica chose
     counters: dict[str, int]  # since it was loaded
     busy_seconds: float  # since its first block
+    warnings: list[str]  # logged since its last report
 
 
 class RunWorker:
@@ -78,12 +84,14 @@ class RunWorker:
     Raised here, that error would reach the user inside pages of Ray's tracebacks.
     """
 
-    def __init__(self, model: ModelSettings, method: MethodSettings) -> None:
+    def __init__(self, model: ModelSettings, method: MethodSettings, keys: Keys) -> None:
         self._method, self._name = method, uuid.uuid4().hex
         self._started: float | None = None
+        self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        logging.getLogger("volcano_ray").addHandler(QueueHandler(self._log))
         self._replica: Replica | VolcanoError
         try:
-            self._replica = _load(model)
+            self._replica = _load(model, keys)
         except VolcanoError as error:
             self._replica = error
 
@@ -105,4 +113,5 @@ class RunWorker:
             settings=self._replica.settings,
             counters=self._replica.counters(),
             busy_seconds=time.monotonic() - self._started,
+            warnings=[self._log.get().getMessage() for _ in range(self._log.qsize())],
         )

@@ -19,12 +19,13 @@ from volcano_ray.chat import Blend, Finish, Sampling
 from volcano_ray.engine.job import Job, Pick, Rank
 from volcano_ray.engine.runner import Runner
 from volcano_ray.engine.scheduler import Limits, Scheduler
-from volcano_ray.errors import SampleError
+from volcano_ray.errors import SampleError, VolcanoError
 from volcano_ray.models.family import Family
 from volcano_ray.models.prompt import Prompt
 
 _REMEMBERED_RESULTS = 1024
 _FOLLOW_UP_SECONDS = 0.25
+_MOST_FAILURES_IN_A_ROW = 3
 
 
 class Work(NamedTuple):
@@ -73,6 +74,7 @@ class Core:
         self._orders: dict[Job, list[Order]] = {}
         self._results: OrderedDict[Work, Result] = OrderedDict()
         self._answered: deque[tuple[int, threading.Event]] = deque()  # with the step of each
+        self._failures_in_a_row = 0
         self._serials = itertools.count()
         self._lock = threading.Lock()  # guards the next two
         self._inbox: list[tuple[Callable[[Order], None], Order]] = []
@@ -113,8 +115,15 @@ class Core:
             try:
                 self._step()
             except Exception as error:  # out of memory, say: nobody may be left waiting
-                for job in self.scheduler.reset() or list(self._orders):
-                    self._end(job, error)
+                self._fail_step(error)
+
+    def _fail_step(self, error: Exception) -> None:
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+            # A lost GPU would otherwise fail row after row, faster than others answer them.
+            error = VolcanoError(f"the engine keeps failing. {type(error).__name__}: {error}")
+        for job in self.scheduler.reset() or list(self._orders):
+            self._end(job, error)
 
     def _await_follow_ups(self) -> None:
         """Running far ahead of the callers would evict the prefixes of their next stages."""
@@ -152,7 +161,10 @@ class Core:
         step = self.scheduler.schedule()
         for job in step.too_large:
             self._end(job, self._too_large(job))
-        picks = self.runner.run(step) if step.chunks else []
+        if not step.chunks:
+            return
+        picks = self.runner.run(step)
+        self._failures_in_a_row = 0
         for job, pick in zip(step.picking, picks, strict=True):
             if isinstance(pick, Exception):
                 self._end(job, pick)

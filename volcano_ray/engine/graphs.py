@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 
@@ -74,9 +75,14 @@ class StepGraphs:
     def _record(self, run: Run) -> Run:
         if not self._pool.is_cuda:  # Triton's interpreter
             return run
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
-            states = run()
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
+                states = run()
+        except RuntimeError as error:  # for want of memory, say; the step still runs without
+            torch.cuda.set_stream(stream)
+            logging.getLogger(__name__).warning("A CUDA graph could not be recorded: %s", error)
+            return run
 
         def replay() -> Tensor:
             graph.replay()

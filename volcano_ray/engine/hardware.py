@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
-import os
-import shutil
 
 import torch
 
@@ -21,16 +18,15 @@ _GPU_POOL_SHARE = 0.92
 _LEAST_POOL_TOKENS = 1024
 _MOST_POOL_TOKENS = 2**21
 
-LIMITS = {
-    "cpu": Limits(step_tokens=1024, step_tiles=2, contexts=256),
-    "cuda": Limits(step_tokens=4096, step_tiles=16, contexts=512),
-}
+# Torch's attention holds a step's scores in memory, so it gets smaller steps.
+TORCH_LIMITS = Limits(step_tokens=1024, step_tiles=2, contexts=256)
+TRITON_LIMITS = Limits(step_tokens=4096, step_tiles=16, contexts=512)
 VISION_BATCH = {"cpu": 1, "cuda": 16}
 
 
 def choose_device(asked: Device) -> torch.device:
     if asked == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda was asked for, but torch finds no CUDA device")
+        raise InputError("torch finds no CUDA device: install its CUDA build, or use --device cpu")
     if asked != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
@@ -48,19 +44,20 @@ def choose_dtype(asked: Dtype, device: torch.device) -> Dtype:
 def can_use_triton(device: torch.device, shape: DecoderShape) -> bool:
     if device.type != "cuda":
         return False
-    # Triton builds its launcher with a C compiler, and its matrix products need Ampere or later.
-    usable = (
-        importlib.util.find_spec("triton") is not None
-        and any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang"))
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-        and shape.head_size in (16, 32, 64, 128)
-    )
-    if not usable:
-        logging.getLogger(__name__).warning(
-            "Using slower torch kernels: the fast ones need Triton, a C compiler and an Ampere "
-            "or later GPU."
-        )
-    return usable
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        lack = "an Ampere or later GPU"
+    elif shape.head_size not in (16, 32, 64, 128):
+        lack = "another head size"
+    else:
+        try:
+            from triton.runtime import driver
+
+            driver.active.get_current_target()  # builds Triton's C helper on first use
+            return True
+        except Exception as error:
+            lack = f"Triton, a C compiler and Python's headers ({type(error).__name__})"
+    logging.getLogger(__name__).warning("Using slower kernels: the fast ones need %s.", lack)
+    return False
 
 
 def free_bytes(device: torch.device) -> int:
@@ -79,7 +76,8 @@ def check_fits(
     if needed > free:
         raise InputError(
             f"{model} needs {needed / GIB:.1f} GB in {str(dtype).removeprefix('torch.')} and "
-            f"{max(free, 0) / GIB:.1f} GB is free. Choose a smaller --model or more memory."
+            f"{max(free, 0) / GIB:.1f} GB is free. Choose a smaller --model, or fewer "
+            "--replicas if others hold the memory."
         )
 
 

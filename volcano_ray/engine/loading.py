@@ -42,15 +42,16 @@ def build_engine(
     settings: ModelSettings,
     limits: Limits | None = None,
 ) -> Engine:
-    device = hardware.choose_device(settings.device)
-    dtype = getattr(torch, hardware.choose_dtype(settings.dtype, device))
-    limits = limits or hardware.LIMITS[device.type]
+    """`settings` must name its device and dtype."""
+    device, dtype = hardware.choose_device(settings.device), getattr(torch, settings.dtype)
+    use_triton = hardware.can_use_triton(device, family.shape)
+    limits = limits or (hardware.TRITON_LIMITS if use_triton else hardware.TORCH_LIMITS)
     free = hardware.free_bytes(device)
     hardware.check_fits(str(settings.model), family.parameter_count(), family.shape, dtype, free)
     weights = read_weights()
     # All torch work is on one thread, loading too: a second OpenMP team would slow the first.
     thread = ThreadPoolExecutor(1, "engine")
-    runner = thread.submit(_load, family, weights, settings, device, dtype).result()
+    runner = thread.submit(_load, family, weights, settings, device, use_triton).result()
     return Engine(family, runner, limits, thread)
 
 
@@ -60,14 +61,14 @@ def _load(
     weights: Weights,
     settings: ModelSettings,
     device: torch.device,
-    dtype: torch.dtype,
+    use_triton: bool,
 ) -> Runner:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    shape, triton = family.shape, None
-    if hardware.can_use_triton(device, shape):
+    shape, dtype, triton = family.shape, getattr(torch, settings.dtype), None
+    if use_triton:
         from volcano_ray.engine.triton_kernels import TritonKernels
 
         triton = TritonKernels(shape, device)

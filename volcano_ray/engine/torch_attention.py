@@ -14,8 +14,8 @@ from volcano_ray.models.shape import DecoderShape
 
 # Costs are in query-key pairs.
 _READ_COST = 6  # of gathering one key
-_CALL_COST = 4000  # of one more batch
-_GATHERED_VALUES = 2**21  # a batch's keys and values should stay in the processor's cache
+_CALL_COST = {"cpu": 4000, "cuda": 100_000}  # of one more batch
+_GATHERED_VALUES = {"cpu": 2**21, "cuda": 2**26}  # in a batch; a CPU should keep them in its cache
 _FEW_QUERIES = 16
 
 
@@ -74,7 +74,8 @@ class TorchAttention:
         head_order = np.arange(shape.heads).reshape(shape.kv_heads, group).T.ravel()
         order = np.empty((rows, shape.heads), np.int64)
         batches, done = [], 0
-        for similar in _similar(blocks, _GATHERED_VALUES // (2 * shape.kv_heads * shape.head_size)):
+        most_keys = _GATHERED_VALUES[self._device.type] // (2 * shape.kv_heads * shape.head_size)
+        for similar in _similar(blocks, most_keys, _CALL_COST[self._device.type]):
             first_row, row_count, first_key, key_count = similar.T[:, :, None]
             row, key = np.arange(row_count.max()), np.arange(key_count.max())
             real_rows = row < row_count
@@ -124,7 +125,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _similar(blocks: np.ndarray, most_keys: int) -> Iterator[np.ndarray]:
+def _similar(blocks: np.ndarray, most_keys: int, call_cost: int) -> Iterator[np.ndarray]:
     """Sorts the blocks by size, and cuts wherever the padding would cost more than another call."""
     blocks = blocks[np.lexsort((blocks[:, 3], np.log2(blocks[:, 1]).round()))]
     start = real = rows = keys = 0
@@ -133,7 +134,7 @@ def _similar(blocks: np.ndarray, most_keys: int) -> Iterator[np.ndarray]:
         rows, keys, real = max(rows, block_rows), max(keys, block_keys), real + cost
         gathered = (index + 1 - start) * keys
         wasted = gathered * (rows + _READ_COST) - real
-        if index > start and (wasted > _CALL_COST or gathered > most_keys):
+        if index > start and (wasted > call_cost or gathered > most_keys):
             yield blocks[start:index]
             start, real, rows, keys = index, cost, block_rows, block_keys
     if len(blocks):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from volcano_ray.errors import InputError
+from volcano_ray.models.identity import recorded_base
 from volcano_ray.models.repository import Repository, read_json
 from volcano_ray.models.weights import WEIGHT_FILES, Weights
 from volcano_ray.settings import ModelSettings
@@ -104,22 +105,14 @@ def _with_adapter(
 
         def read_base() -> Weights:
             weights = Weights.of_repository(base)
-            if not weights.has("projector.") or model.find("non_lora_trainables.bin"):
+            if not weights.has("projector.") or model.optional("non_lora_trainables.bin"):
                 weights.overlay(Weights.of_file(model.require("non_lora_trainables.bin")))
             return weights
 
         checkpoint = _original(model, config, settings, read_base)
     else:
-        settings = replace(
-            settings, model_base=settings.model_base or adapter.get("base_model_name_or_path")
-        )
-        try:
-            base = _base(model, settings, "is a LoRA")
-        except InputError as error:
-            raise InputError(f"{error}. Give the adapter's base with --model-base.") from error
-        checkpoint = open_checkpoint(
-            replace(settings, model=base.name, revision=None, model_base=None)
-        )
+        name = settings.model_base or recorded_base(model)
+        checkpoint = open_checkpoint(replace(settings, model=name, revision=None, model_base=None))
 
     def read_weights() -> Weights:
         weights = checkpoint.read_weights()

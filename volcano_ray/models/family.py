@@ -29,7 +29,6 @@ class Family(ABC):
     tile_length: int
     stop_ids: frozenset[int]
     stop_text: str | None = None
-    one_tile: bool = True  # for each image
 
     @abstractmethod
     def lay_out(self, image: Image) -> Sequence[Piece]:

@@ -19,11 +19,11 @@ class Repository:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         folder = Path(name).expanduser()
-        self.folder = folder if folder.is_dir() else None
+        self.folder = folder if name and folder.is_dir() else None
         self._revision = revision
         self._unreachable = False
         if not self.folder and not _HUB_NAME.fullmatch(name):
-            raise InputError(f"{name} is neither a folder nor a hub name such as owner/model")
+            raise InputError(f"{name!r} is neither a folder nor a hub name such as owner/model")
 
     def find(self, *names: str) -> Path | None:
         """The first of `names` that exists. The cache is asked before the network."""
@@ -64,6 +64,12 @@ class Repository:
                 "the cache. Connect once to download it, or give the model as a folder."
             )
         raise InputError(f"{self.name} has no {wanted}")
+
+    def optional(self, name: str) -> Path | None:
+        """None only if the file is known not to exist."""
+        found = self.find(name)
+        is_unknown = self._unreachable and self._cached((name,))[name] is None
+        return self.require(name) if is_unknown else found
 
     def json(self, name: str) -> dict[str, Any] | None:
         path = self.find(name)

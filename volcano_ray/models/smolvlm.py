@@ -35,7 +35,6 @@ class SmolVlm(Family):
         # Tiles are all one size, so there is nothing to pad.
         options |= {"do_image_splitting": settings.tiles, "do_pad": False}
         self._processor = Idefics3ImageProcessorPil(**options)
-        self.one_tile = not settings.tiles
         self._end = self.codec.control("<end_of_utterance>")
         self.stop_ids = frozenset([self._end])
 
