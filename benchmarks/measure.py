@@ -85,9 +85,10 @@ def arithmetic_limit(
         vision.intermediate_size + patches
     )
     per_token = 2 * (shape.parameter_count - 2 * shape.width * shape.stored_vocabulary)
+    wrong_guesses = counted["drafted_tokens"] - counted["accepted_drafts"]
     operations = (
         counted["vision_passes"] * vision.num_hidden_layers * patches * layer
-        + counted["computed_tokens"] * per_token
+        + (counted["computed_tokens"] - wrong_guesses) * per_token
         + counted["generated_tokens"] * 2 * shape.width * shape.vocabulary
     )
     side = 8192 if device.type == "cuda" else 1536

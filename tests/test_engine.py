@@ -85,7 +85,7 @@ def test_tokens_stream_before_the_end_and_add_up_to_the_text(engine):
     (done,) = complete(engine, request)
     assert tuple(token for token, _ in heard) == done.tokens
     assert "".join(token.text for token in done.tokens).strip() == done.text
-    assert heard[0][1] < 200
+    assert heard[0][1] < engine.counters.steps
 
 
 def test_cancelling_frees_the_work_but_not_a_twin_s(engine):

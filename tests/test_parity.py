@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from tests.support.data import SMOLVLM, chat, photo
 from tests.support.engines import Recorder, assert_matches, complete, fixed, ids_of, small_engine
 from volcano_ray import Conversation, Image, MethodSettings, Replica, Turn
+from volcano_ray.chat import Request, Sampling
 from volcano_ray.methods.rvd import AdaptiveBlend, FixedBlend
 from volcano_ray.tasks import built_in
 
@@ -87,6 +89,20 @@ def test_greedy_tokens_equal_generate(pair):
     expected = oracle.generate(asked, 12)
     (done,) = complete(replica.generator, fixed(len(expected), asked))
     assert ids_of(done) == expected
+
+
+def test_guessed_tokens_save_steps_and_change_no_answer(smolvlm, smolvlm_oracle):
+    text = (
+        "A small brown dog sleeps beside a red bicycle, next to a tall green door in the old town."
+    )
+    asked = chat(COFFEE, f'Repeat this sentence twice, with a cat in place of the dog: "{text}"')
+    expected, before = smolvlm_oracle.generate(asked, 40), Counter(smolvlm.counters())
+    (done,) = complete(smolvlm.generator, Request((asked,), Sampling(max_new_tokens=40)))
+    counted = Counter(smolvlm.counters()) - before
+    assert ids_of(done) == expected
+    assert counted["drafted_tokens"] > counted["accepted_drafts"] >= 5
+    assert counted["steps"] == len(expected) - counted["accepted_drafts"]
+    assert smolvlm.generator.slots_in_use() == 0
 
 
 @pytest.mark.parametrize(("seed", "step_tokens"), [(0, 37), (1, 300), (2, 5000)])

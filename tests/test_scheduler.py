@@ -37,8 +37,10 @@ def run_step(scheduler, pool):
         packed = plan(step)
         prefixes = {}
         for context, start, stop, _ in step.chunks:
-            for position in range(start, stop):
-                prefixes[context.slots[position]] = tuple(context.keys[: position + 1])
+            for position in range(start, stop + len(context.draft)):
+                prefixes[context.slots[position]] = tuple(
+                    (context.keys + context.draft)[: position + 1]
+                )
         assert sorted(prefixes) == sorted(packed.slots)
         pool.update(prefixes)
         reads = [[] for _ in packed.ids]
@@ -54,10 +56,21 @@ def run_step(scheduler, pool):
             prefix = pool[slot]
             assert (id, position) == (prefix[-1], len(prefix) - 1)
             assert [pool[each] for each in read] == [prefix[: n + 1] for n in range(len(prefix))]
-        wanted = [tuple(context.keys) for job in step.picking for context in job.contexts]
+        wanted = [
+            (*c.keys, *c.draft[:n])
+            for job in step.picking
+            for c in job.contexts
+            for n in range(1 + len(c.draft))
+        ]
         assert [pool[slot] for slot in packed.slots[packed.logit_rows]] == wanted
     for job in step.picking:
-        job.append(Pick(sum(job.contexts[0].keys) % 3))
+        draft = job.contexts[0].draft
+        for guess in [*draft, None]:
+            job.append(Pick(len(job.contexts[0].keys) // 7 % 3))
+            if job.picks[-1].id != guess:
+                break
+        if draft:
+            scheduler.end_draft(job)
         if len(job.picks) == job.sampling.max_new_tokens:
             scheduler.remove(job)
     scheduler.check()
@@ -74,7 +87,9 @@ def run_step(scheduler, pool):
 def test_every_job_ends_on_the_right_values_and_no_slot_leaks(
     wanted, capacity, step_tokens, contexts
 ):
-    limits = Limits(step_tokens=step_tokens, step_tiles=2, contexts=contexts)
+    limits = Limits(
+        step_tokens=step_tokens, step_tiles=2, contexts=contexts, draft_rows=step_tokens
+    )
     scheduler, pool, dropped = Scheduler(capacity, limits, Counters()), {}, set()
     jobs = [new_job(w["prompts"], w["new"], n, w["priority"]) for n, w in enumerate(wanted)]
     now = 0

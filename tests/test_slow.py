@@ -10,6 +10,7 @@ from tests.support.cluster import answers_in, ray_head
 from tests.support.data import chat, photo
 from tests.support.engines import complete, fixed, small_engine
 from tests.support.processes import python
+from volcano_ray.chat import Request, Sampling
 from volcano_ray.methods.rvd import AdaptiveBlend
 
 pytestmark = pytest.mark.slow
@@ -46,7 +47,7 @@ def test_random_traffic_on_a_small_pool_changes_no_answer(toy_folder):
             f"w{draw.randrange(5)} " * draw.randrange(1, 20),
         )
         if draw.random() < 0.7:
-            return fixed(draw.randrange(1, 90), chat(image, question))
+            return Request((chat(image, question),), Sampling(max_new_tokens=draw.randrange(1, 90)))
         contexts = chat(image, "Hi", "A dog", question), chat(image, question), chat(None, question)
         return fixed(draw.randrange(1, 90), *contexts, blend=AdaptiveBlend(2))
 

@@ -18,7 +18,7 @@ def small_engine(model, slots, step_tokens=1024, contexts=64, dtype="float32"):
     family = family_of(checkpoint, settings)
     size = slots * family.shape.kv_values_per_token * getattr(torch, dtype).itemsize
     settings = ModelSettings(model=str(model), dtype=dtype, device="cpu", kv_memory=size)
-    limits = Limits(step_tokens=step_tokens, step_tiles=2, contexts=contexts)
+    limits = Limits(step_tokens=step_tokens, step_tiles=2, contexts=contexts, draft_rows=64)
     return build_engine(family, checkpoint.read_weights, settings, limits)
 
 

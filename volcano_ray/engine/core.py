@@ -163,19 +163,33 @@ class Core:
             self._end(job, self._too_large(job))
         if not step.chunks:
             return
-        picks = self.runner.run(step)
+        picks = iter(self.runner.run(step))
         self._failures_in_a_row = 0
-        for job, pick in zip(step.picking, picks, strict=True):
+        for job in step.picking:
+            draft = job.contexts[0].draft
+            outcome = self._take(job, list(itertools.islice(picks, 1 + len(draft))), draft)
+            if draft:
+                self.scheduler.end_draft(job)
+            if outcome:
+                self._end(job, outcome)
+
+    def _take(
+        self, job: Job, picks: list[Pick | Exception], draft: list[int]
+    ) -> Result | Exception | None:
+        """A pick that follows a guess holds only if the pick before it was that guess."""
+        for pick, guess in itertools.zip_longest(picks, draft):
             if isinstance(pick, Exception):
-                self._end(job, pick)
-                continue
+                return pick
             job.append(pick)
             self.counters.generated_tokens += 1
             for order in self._orders[job]:
                 if order.on_pick:
                     order.on_pick(pick)
             if finish := self._finish(job):
-                self._end(job, Result(job.picks, finish))
+                return Result(job.picks, finish)
+            if pick.id != guess:
+                break
+        return None
 
     def _finish(self, job: Job) -> Finish | None:
         family = self._family
@@ -185,7 +199,7 @@ class Core:
             stop = family.stop_text
             if stop and stop in family.codec.decode([p.id for p in job.picks[-len(stop) :]]):
                 return "stop"
-        return "length" if len(job.picks) == job.sampling.max_new_tokens else None
+        return None if job.remaining else "length"
 
     def _end(self, job: Job, outcome: Result | BaseException) -> None:
         self.scheduler.remove(job)

@@ -16,4 +16,6 @@ class Counters:
     cached_tokens: int = 0  # prompt positions found in the prefix tree
     attended_keys: int = 0  # keys that one layer reads; a shared prefix counts once
     generated_tokens: int = 0
+    drafted_tokens: int = 0  # guessed from the prompt, and verified
+    accepted_drafts: int = 0
     preemptions: int = 0

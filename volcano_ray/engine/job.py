@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from volcano_ray.chat import Blend, Sampling
+from volcano_ray.engine.drafts import Drafter
 from volcano_ray.engine.prefix_tree import Node
 from volcano_ray.models.prompt import Prompt
 
@@ -31,7 +32,7 @@ class Pick(NamedTuple):
 class Context:
     """One token sequence. Of its `filled` slots, those past `node.end` are its own."""
 
-    __slots__ = ("filled", "keys", "node", "slots", "tiles")
+    __slots__ = ("draft", "filled", "keys", "node", "slots", "tiles")
     node: Node  # held while the job runs
 
     def __init__(self, prompt: Prompt, max_new_tokens: int) -> None:
@@ -39,6 +40,7 @@ class Context:
         self.tiles = prompt.tiles
         self.slots = np.empty(len(self.keys) + max_new_tokens, np.int32)
         self.filled = 0
+        self.draft: list[int] = []  # guessed tokens past `keys`, for the length of one step
 
 
 class Job:
@@ -51,6 +53,9 @@ class Job:
         self.rank = rank
         self.picks: list[Pick] = []
         self.draws = random.Random(sampling.seed) if sampling.temperature else None
+        is_plain = len(prompts) == 1 and not blend and not self.draws and sampling.logprobs is None
+        # Text past the end token repeats itself, so guessing it would flatter a benchmark.
+        self.drafter = Drafter() if is_plain and not sampling.ignore_eos else None
 
     def __lt__(self, other: Job) -> bool:
         return self.rank < other.rank
@@ -60,6 +65,10 @@ class Job:
         """Tokens to run before the next pick, if the cache gives none of them."""
         return sum(len(context.keys) - context.filled for context in self.contexts)
 
+    @property
+    def remaining(self) -> int:
+        return self.sampling.max_new_tokens - len(self.picks)
+
     def append(self, pick: Pick) -> None:
         self.picks.append(pick)
         for context in self.contexts:
@@ -67,7 +76,7 @@ class Job:
 
 
 class Chunk(NamedTuple):
-    """Positions `start:stop` of a context, to be run in this step."""
+    """Positions `start:stop` of a context, and then its draft, to be run in this step."""
 
     context: Context
     start: int

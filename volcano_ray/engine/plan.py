@@ -41,30 +41,32 @@ class Plan:
     shared: np.ndarray  # [blocks, 4]; every row sees every key
     own: np.ndarray  # [blocks, 4]; the last row sees every key, the one before it one fewer
     shared_rows: int  # the leading rows, which have a shared block
-    logit_rows: np.ndarray  # by picking job, then by context
+    logit_rows: np.ndarray  # by the step's picks, then by context
 
 
 def plan(step: Step) -> Plan:
     ids: list[int] = []
     positions: list[int] = []
-    slots, key_slots, shared, own, patches, last_rows = [], [], [], [], [], {}
+    slots, key_slots, shared, own, patches, logit_rows = [], [], [], [], [], {}
     key_count = shared_rows = 0
     for prefix, members in _group(step.chunks):
         if prefix:
-            rows = sum(chunk.stop - chunk.start for chunk in members)
+            rows = sum(chunk.stop - chunk.start + len(chunk.context.draft) for chunk in members)
             shared.append((len(ids), rows, key_count, prefix))
             key_slots.append(members[0].context.slots[:prefix])
             key_count += prefix
             shared_rows += rows
         for context, start, stop, _ in members:
             row = len(ids)
+            ids += context.keys[start:stop]
+            logit_rows[context] = range(len(ids) - 1, len(ids) + len(context.draft))
+            ids += context.draft
+            stop += len(context.draft)
             own.append((row, stop - start, key_count, stop - prefix))
             key_slots.append(context.slots[prefix:stop])
             key_count += stop - prefix
             slots.append(context.slots[start:stop])
-            ids += context.keys[start:stop]
             positions += range(start, stop)
-            last_rows[context] = len(ids) - 1
             for position, tile in context.tiles:
                 first, end = max(start, position), min(stop, position + tile.length)
                 if first < end:
@@ -79,7 +81,9 @@ def plan(step: Step) -> Plan:
         shared=np.array(shared, np.int32).reshape(-1, 4),
         own=np.array(own, np.int32),
         shared_rows=shared_rows,
-        logit_rows=np.array([last_rows[c] for job in step.picking for c in job.contexts], np.int64),
+        logit_rows=np.array(
+            [row for job in step.picking for c in job.contexts for row in logit_rows[c]], np.int64
+        ),
     )
 
 

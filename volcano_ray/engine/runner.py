@@ -42,7 +42,7 @@ class Runner:
             wanted = torch.from_numpy(packed.logit_rows).to(self.pool.device)
             attend = self.decoder.kernels.attention(packed)
             states = self.decoder.forward(self._embed(packed), self.pool, attend, wanted)
-        return pick_tokens(self.decoder.head(states), step.picking) if step.picking else []
+        return pick_tokens(self.decoder.head(states), step.picks) if step.picking else []
 
     def forget_images(self) -> None:
         self._features.clear()

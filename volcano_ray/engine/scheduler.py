@@ -25,6 +25,7 @@ class Limits:
     step_tokens: int
     step_tiles: int
     contexts: int
+    draft_rows: int = 0  # a smaller step waits on memory, so guesses fill it at little cost
 
 
 @dataclass
@@ -34,6 +35,11 @@ class Step:
     too_large: list[Job] = field(default_factory=list)  # dropped: they cannot fit even alone
     tokens: int = 0
     tiles: int = 0
+
+    @property
+    def picks(self) -> list[Job]:
+        """The job behind each pick: one, and one more after each guessed token."""
+        return [job for job in self.picking for _ in range(1 + len(job.contexts[0].draft))]
 
 
 class Scheduler:
@@ -78,7 +84,20 @@ class Scheduler:
         for job in sorted(self.running, key=lambda job: job.rank):
             self._advance(job, step)
         self._admit(step)
+        self._add_drafts(step)
         return step
+
+    def end_draft(self, job: Job) -> None:
+        """Once the job has its new picks, frees the slots of the guesses that it did not keep."""
+        (context,) = job.contexts
+        kept = len(context.keys) - 1
+        wrong, guessed = context.filled - kept, len(context.draft)
+        self.tree.free(context.slots[kept : context.filled])
+        context.filled, context.draft = kept, []
+        assert job.drafter
+        job.drafter.learn(guessed, guessed - wrong)
+        self._counters.drafted_tokens += guessed
+        self._counters.accepted_drafts += guessed - wrong
 
     def check(self) -> None:
         contexts = (context for job in self.running for context in job.contexts)
@@ -157,6 +176,18 @@ class Scheduler:
         step.tokens += len(chunks)
         step.picking.append(job)
 
+    def _add_drafts(self, step: Step) -> None:
+        for job in step.picking:
+            spare = min(self._limits.draft_rows - step.tokens, self.tree.available)
+            if spare <= 0:
+                return
+            if job.drafter:
+                (context,) = job.contexts
+                context.draft = job.drafter.guess(context.keys, min(spare, job.remaining - 1))
+                start, context.filled = context.filled, context.filled + len(context.draft)
+                context.slots[start : context.filled] = self.tree.allocate(len(context.draft))
+                step.tokens += len(context.draft)
+
     def _prefill(self, context: Context, step: Step) -> Chunk:
         last = len(context.keys) - 1  # always run, even when cached: its logits are not kept
         if context.filled == last:
@@ -188,5 +219,4 @@ class Scheduler:
 
 
 def _headroom(job: Job) -> int:
-    remaining = job.sampling.max_new_tokens - len(job.picks) - 1
-    return min(remaining, _DECODE_HEADROOM) * len(job.contexts)
+    return min(job.remaining - 1, _DECODE_HEADROOM) * len(job.contexts)
