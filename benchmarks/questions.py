@@ -14,34 +14,10 @@ import PIL.Image
 from workloads import Question
 
 INSTRUCTION = "Answer the question using a single word or phrase."
-THINGS = [
-    "person",
-    "car",
-    "chair",
-    "dining table",
-    "cup",
-    "bottle",
-    "bowl",
-    "handbag",
-    "truck",
-    "bench",
-    "backpack",
-    "book",
-    "sink",
-    "clock",
-    "dog",
-    "cat",
-    "knife",
-    "couch",
-    "bus",
-    "umbrella",
-    "tie",
-    "bed",
-    "train",
-    "vase",
-    "spoon",
-    "laptop",
-]
+THINGS = (
+    "person, car, chair, dining table, cup, bottle, bowl, handbag, truck, bench, backpack, book, "
+    "sink, clock, dog, cat, knife, couch, bus, umbrella, tie, bed, train, vase, spoon, laptop"
+).split(", ")
 OPEN_QUESTIONS = (
     "Describe this image in detail.",
     "What is happening in this picture, and where was it taken?",
@@ -85,9 +61,9 @@ def for_photos(workload: str, photos: list[str]) -> list[Question]:
 def from_files(workload: str, data: str | None, images: str, count: int) -> list[Question]:
     """`data` is POPE's files for `pope-loop`, and MMHal-Bench's template for the open questions."""
     if data and workload == "pope-loop":
-        from volcano_ray.tasks import pope
+        from volcano_ray.tasks.pope.question_files import read_questions
 
-        read = pope.read_questions(data, images=images)
+        read = read_questions(data, images=images)
         by_photo = defaultdict(list)
         for sample in read.samples:
             path = str(read.locate(sample.images[0]))

@@ -16,14 +16,15 @@ from multiprocessing import get_context
 from statistics import median
 
 from volcano_ray import MethodSettings, Replica
-from volcano_ray.tasks import pope
+from volcano_ray.tasks.pope import Pope
+from volcano_ray.tasks.pope.question_files import read_questions
 
 
 def bare_seconds(data: str, images: str, model: str | None) -> float:
-    questions, replica = pope.read_questions(data, images=images), Replica(model)
+    questions, replica = read_questions(data, images=images), Replica(model)
     samples = [sample.with_images(questions.locate) for sample in questions.samples]
     samples.sort(key=lambda sample: sample.columns["image"])
-    settings = MethodSettings(mode="volcano", max_new_tokens=pope.MAX_NEW_TOKENS)
+    settings = MethodSettings(mode="volcano", max_new_tokens=Pope.max_new_tokens)
     started = time.perf_counter()
     asyncio.run(replica.answer_samples(samples, settings))
     return time.perf_counter() - started

@@ -9,8 +9,8 @@ import torch
 from tests.support.data import chat, photo
 from volcano_ray import InputError, MethodSettings
 from volcano_ray.chat import Completion
+from volcano_ray.choices import read_letter
 from volcano_ray.methods import METHODS
-from volcano_ray.methods.decide import read_choice
 from volcano_ray.methods.rvd import jensen_shannon
 from volcano_ray.methods.vcd import DiffusionNoise
 from volcano_ray.stage_prompts import StagePrompts
@@ -117,12 +117,12 @@ def test_the_order_of_options_is_random_and_repeatable():
     ],
 )
 def test_reading_a_decision(reply, choice):
-    assert read_choice(reply, "Yes.", "No") == choice
+    assert read_letter(reply, {"A": "Yes.", "B": "No"}) == choice
 
 
 def test_a_reply_that_fits_both_candidates_picks_neither():
-    assert read_choice("Yes", "Yes.", "yes") is None
-    assert read_choice("A cat.", "A dog.", "A cat.") == "B"
+    assert read_letter("Yes", {"A": "Yes.", "B": "yes"}) is None
+    assert read_letter("A cat.", {"A": "A dog.", "B": "A cat."}) == "B"
 
 
 def test_which_contexts_each_mode_runs():

@@ -11,8 +11,8 @@ from tests.support.data import SMOLVLM, chat, photo
 from tests.support.engines import Recorder, assert_matches, complete, fixed, ids_of, small_engine
 from volcano_ray import Conversation, Image, MethodSettings, Replica, Turn
 from volcano_ray.chat import Request, Sampling
+from volcano_ray.inputs import built_in
 from volcano_ray.methods.rvd import AdaptiveBlend, FixedBlend
-from volcano_ray.tasks import built_in
 
 CAT, COFFEE = Image(built_in.photo("cat")), Image(built_in.photo("coffee"))
 HISTORY = ("Describe the image.", "A dog sleeps beside a red bicycle, next to a tall green door.")

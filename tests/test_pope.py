@@ -1,15 +1,16 @@
-import json
 import random
+from functools import partial
 
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
-from typer.testing import CliRunner
 
+from tests.support import scoring
 from tests.support.data import photo, shared
+from tests.support.scoring import read, write
 from volcano_ray import InputError
-from volcano_ray.cli.commands import app
-from volcano_ray.tasks import pope
+from volcano_ray.choices import read_yes_no
+from volcano_ray.tasks.pope.question_files import read_questions
 
 # TP, FP, TN and FN of LLaVA-1.5 13B, which give its published figures.
 PUBLISHED = {
@@ -19,19 +20,7 @@ PUBLISHED = {
 }
 
 
-def read(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def write(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def score(data, answers, *more):
-    arguments = ["score", "pope", "--data", data, "--answers", answers, "--json", *more]
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    return json.loads(result.stdout) | {"status": result.exit_code}
+score = partial(scoring.score, "pope")
 
 
 @pytest.fixture
@@ -107,6 +96,14 @@ def test_missing_and_unreadable_answers_are_wrong_though_officially_yes(four, tm
     assert [summary[key] for key in ("missing", "unreadable", "status")] == [1, 1, 1]
 
 
+def test_an_unreadable_answer_does_not_flatter_precision(four, tmp_path):
+    rows = [
+        {"question_id": n, "text": text} for n, text in enumerate(("Yes", "Cat", "Yes", "No"), 1)
+    ]
+    metrics = score(four, write(tmp_path / "a.jsonl", rows))["metrics"]
+    assert (metrics["precision"], metrics["f1"], metrics["yes_ratio"]) == (2 / 3, 0.8, 0.5)
+
+
 def test_the_official_answer_form_must_repeat_the_questions(four, tmp_path):
     rows = [{"question": row["text"], "answer": row["label"]} for row in read(four)]
     assert score(four, write(tmp_path / "a.jsonl", rows))["metrics"]["accuracy"] == 1
@@ -151,6 +148,7 @@ def test_two_different_answers_to_one_question_are_refused(four, tmp_path):
                 "",
                 None,
                 "snow",
+                "There is a cat in the image.",
                 "Yes or no",
                 "I am not sure.",
                 "I cannot tell",
@@ -160,12 +158,12 @@ def test_two_different_answers_to_one_question_are_refused(four, tmp_path):
     ],
 )
 def test_reading_yes_and_no(answer, reading):
-    assert pope.read_yes_no(answer) == reading
+    assert read_yes_no(answer, "Is there a snowboard in the image?") == reading
 
 
 def test_the_three_forms_ask_the_same(tmp_path):
-    official = pope.read_questions(str(shared("pope/rev_e3e39262")), images="photos").samples
-    llava = pope.read_questions(str(shared("pope/llava_pope_test.jsonl")), images="photos").samples
+    official = read_questions(str(shared("pope/rev_e3e39262")), images="photos").samples
+    llava = read_questions(str(shared("pope/llava_pope_test.jsonl")), images="photos").samples
     assert {sample.id: sample for sample in llava} == {sample.id: sample for sample in official}
     assert official[0].messages[0].text == (
         "Is there a snowboard in the image?\nAnswer the question using a single word or phrase."
@@ -188,7 +186,7 @@ def test_the_three_forms_ask_the_same(tmp_path):
     ):
         (tmp_path / folder).mkdir()
         parquet.write_table(pa.Table.from_pylist(rows), tmp_path / folder / name)
-    hub = pope.read_questions(str(tmp_path))
+    hub = read_questions(str(tmp_path))
     assert [(s.id, s.columns, s.messages[0].text) for s in hub.samples] == [
         (s.id, s.columns, s.messages[0].text) for s in official[:12]
     ]
@@ -197,12 +195,12 @@ def test_the_three_forms_ask_the_same(tmp_path):
 
 def test_what_is_lacking_is_named(four, tmp_path):
     with pytest.raises(InputError, match="--images"):
-        pope.read_questions(str(four))
+        read_questions(str(four)).check(images_given=False)
     (tmp_path / "alone").mkdir()
     unlabelled = write(
         tmp_path / "alone/llava.jsonl", [{"image": "a.jpg", "text": "Is there a cat?"}]
     )
     with pytest.raises(InputError, match="--labels"):
-        pope.read_questions(str(unlabelled), images=".")
-    (sample,) = pope.read_questions(str(unlabelled), images=".", labels=str(four)).samples
+        read_questions(str(unlabelled), images=".")
+    (sample,) = read_questions(str(unlabelled), images=".", labels=str(four)).samples
     assert sample.columns["label"] == "no"

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 def test_memory_is_flat_from_1_000_to_100_000_questions():
     small, large = json.loads(python("benchmarks/scale.py", 1000, 100_000))
+    print(small, large)
     assert (large["questions"], large["vision_passes"]) == (100_000, 10_000)
     assert large["resident_megabytes"] < small["resident_megabytes"] + 100
 

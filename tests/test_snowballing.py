@@ -3,14 +3,14 @@ import re
 
 from tests.support.data import shared
 from volcano_ray import MethodSettings
+from volcano_ray.choices import read_yes_no
+from volcano_ray.inputs import built_in
 from volcano_ray.sample import Sample
-from volcano_ray.tasks import built_in, pope
+from volcano_ray.tasks.pope.question_files import read_questions
 
 
 def test_rvd_repairs_a_false_history_on_real_photos(smolvlm):
-    questions = pope.read_questions(
-        str(shared("pope/with_images")), images=str(shared("coco/val2014"))
-    )
+    questions = read_questions(str(shared("pope/with_images")), images=str(shared("coco/val2014")))
     cases = {}
     for each in questions.samples:
         thing, label = (
@@ -30,7 +30,7 @@ def test_rvd_repairs_a_false_history_on_real_photos(smolvlm):
     )
     direct, rvd = (
         sum(
-            pope.read_yes_no(o.answer) == label
+            read_yes_no(o.answer) == label
             for o, label in zip(outcomes[at::2], cases.values(), strict=True)
         )
         for at in (0, 1)

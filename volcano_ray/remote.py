@@ -24,9 +24,17 @@ _TRIES_WHEN_EMPTY = 3
 class RemoteModel:
     """The openai client retries 429s, server errors and time-outs; empty replies are ours."""
 
-    def __init__(self, settings: ModelSettings, *, timeout: float = 180, retries: int = 5) -> None:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        *,
+        key_variable: str = KEY_VARIABLE,
+        timeout: float = 180,
+        retries: int = 5,
+    ) -> None:
         self._model, self._endpoint = str(settings.model), settings.endpoint
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key = os.environ.get(key_variable, "").strip()
+        self._key_variable = key_variable
         self._client = openai.OpenAI(
             base_url=settings.endpoint,
             api_key=self._key or "none",  # the client insists on one, and local servers do not
@@ -90,7 +98,9 @@ class RemoteModel:
         match error:
             case openai.AuthenticationError() | openai.PermissionDeniedError():
                 state = "refused the key in" if self._key else "needs a key in"
-                return InputError(f"{self._endpoint} {state} {KEY_VARIABLE} ({error.status_code})")
+                return InputError(
+                    f"{self._endpoint} {state} {self._key_variable} ({error.status_code})"
+                )
             case openai.NotFoundError():
                 return InputError(f"{self._endpoint} has no model {self._model!r}: {said}")
             case openai.APITimeoutError():

@@ -49,6 +49,12 @@ class Sample:
         return Conversation(tuple(turns), self.system)
 
     @classmethod
+    def asking(cls, id: str, image: str, question: str, columns: Mapping[str, Any]) -> Sample:
+        """One question about one image, both of which become columns too."""
+        asked = {"image": image, "question": question}
+        return replace(cls.from_row(id, asked), columns={**asked, **columns})
+
+    @classmethod
     def from_row(cls, id: str | int, row: Mapping[str, Any]) -> Sample:
         """Reads `image`, `question`, `history` and `messages`. A bad row keeps its cause."""
         try:

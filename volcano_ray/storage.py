@@ -29,6 +29,14 @@ def open_file(location: str) -> pa.NativeFile:
     return filesystem.open_input_file(path)
 
 
+def exists(location: str) -> bool:
+    filesystem, path = resolve(location)
+    try:
+        return filesystem.get_file_info(path).type != fs.FileType.NotFound
+    except NotADirectoryError:
+        return False
+
+
 def is_folder(location: str) -> bool:
     filesystem, path = resolve(location)
     return filesystem.get_file_info(path).type == fs.FileType.Directory

@@ -28,11 +28,14 @@ def connect() -> None:
     """Call it before making a Dataset, which would start Ray with Ray's own defaults."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return
+    has_cluster = _has_cluster()
+    if not has_cluster:
+        os.environ.update(_STAY_LOCAL)
+    import ray
+
     # Otherwise every Ray Data actor brings a false alarm about its arguments onto the terminal.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    if _has_cluster():
-        import ray
-
+    if has_cluster:
         try:
             ray.init(logging_level=logging.WARNING, log_to_driver=False)
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
@@ -61,7 +64,6 @@ def _has_cluster() -> bool:
 
 
 def _start_embedded() -> None:
-    os.environ.update(_STAY_LOCAL)
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # so that Ray writes none to a home
     import ray

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from volcano_ray.batch import grouping, resume
 from volcano_ray.batch.cluster import connect
-from volcano_ray.batch.folder import RunFolder
 from volcano_ray.batch.pipeline import stream_reports
 from volcano_ray.batch.pool import Pool, plan_pool
 from volcano_ray.batch.worker import Report
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.sample import Outcome, Sample
+from volcano_ray.run_folder import RunFolder
+from volcano_ray.sample import Outcome
+from volcano_ray.scoring import SCORES_FILE, SUMMARY_FORMAT
 from volcano_ray.settings import MethodSettings, ModelSettings
-from volcano_ray.tasks import SUMMARY_FORMAT
 
-Scorer = Callable[[Sequence[Sample], Mapping[str | int, str | None]], dict[str, Any]]
+Scorer = Callable[[list[Outcome], RunFolder], dict[str, Any]]
 
 
 class Watcher(Protocol):
@@ -44,6 +44,7 @@ def run(
     replicas: int | None,
     watcher: Watcher,
     scorer: Scorer | None = None,
+    before_answering: Callable[[], None] | None = None,
 ) -> Finished:
     began = time.monotonic()
     connect()
@@ -52,19 +53,23 @@ def run(
     folder = RunFolder(resume.run_location(out, manifest))
     samples = questions.samples
     with folder.locked():
-        done = _open(folder, manifest, questions)
+        done, earlier_seconds = _open(folder, manifest, questions)
         resumed = len(done)
         watcher.start(folder.location, pool, resumed, len(samples))
         pending = {row: sample for row, sample in enumerate(samples) if row not in done}
+        if pending and before_answering:
+            before_answering()
+        seconds = 0.0
         latest: dict[str, Report] = {}
         blocks = grouping.blocks(pending, questions.locate, pool.block_rows)
         for reports in stream_reports(blocks, pool) if pending else ():
             fresh = {row: each for report in reports for row, each in report.outcomes.items()}
-            folder.write_part(samples, fresh)
             done |= fresh
             latest |= {r.replica: r for r in sorted([*latest.values(), *reports], key=_busy)}
+            seconds = max(map(_busy, latest.values()))
+            folder.write_part(samples, fresh, earlier_seconds + seconds)
             _record_dtype(folder, manifest, reports[0])
-            watcher.advance(len(done), (len(done) - resumed) / max(map(_busy, latest.values())))
+            watcher.advance(len(done), (len(done) - resumed) / seconds)
         outcomes = [done[row] for row in range(len(samples))]
         folder.write_answers(samples, outcomes)
         counters: Counter[str] = Counter()
@@ -75,7 +80,9 @@ def run(
             "task": task,
             "out": folder.location,
             **_tally(outcomes),
-            **_scores(samples, outcomes, scorer),
+            "metrics": {},
+            "groups": {},
+            "official": None,
             "settings": manifest["settings"],
             "model_revision": pool.model.revision,
             "dtypes": manifest["dtypes"],
@@ -84,23 +91,30 @@ def run(
             "counters": dict(counters),
             "timings": {
                 "total_seconds": time.monotonic() - began,
-                "answering_seconds": max(map(_busy, latest.values()), default=0.0),
+                "answering_seconds": seconds,
+                "run_seconds": earlier_seconds + seconds,
             },
         }
-        folder.write_summary(summary)
+        folder.remove(SCORES_FILE)
+        folder.write_summary(summary)  # so that the run is whole even if its judge fails
+        if scorer:
+            summary |= scorer(outcomes, folder)
+            folder.write_summary(summary)
     return Finished(outcomes, summary)
 
 
-def _open(folder: RunFolder, manifest: dict[str, Any], questions: Questions) -> dict[int, Outcome]:
+def _open(
+    folder: RunFolder, manifest: dict[str, Any], questions: Questions
+) -> tuple[dict[int, Outcome], float]:
     saved = folder.manifest()
-    done = folder.outcomes() if saved else {}
+    done, seconds = folder.progress() if saved else ({}, 0.0)
     # A folder whose run gave no answer, on a mistyped setting say, has nothing to protect.
     if saved and done:
         resume.check_same_run(folder.location, saved, manifest, questions)
         resume.check_same_images(folder.location, questions, done)
     manifest["dtypes"] = saved["dtypes"] if saved and done else []
     folder.write_manifest(manifest)
-    return done
+    return done, seconds
 
 
 def _record_dtype(folder: RunFolder, manifest: dict[str, Any], report: Report) -> None:
@@ -128,15 +142,3 @@ def _tally(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         accepted = sum(any(r["decision"] == "accepted" for r in t["rounds"]) for t in loops)
         tally["loop"] = {"revised": accepted, "stops": dict(Counter(t["stop"] for t in loops))}
     return tally
-
-
-def _scores(
-    samples: Sequence[Sample], outcomes: Sequence[Outcome], scorer: Scorer | None
-) -> dict[str, Any]:
-    if scorer is None:
-        return {"metrics": {}, "groups": {}, "official": None}
-    pairs = list(zip(samples, outcomes, strict=True))
-    scores = scorer(samples, {sample.id: outcome.answer for sample, outcome in pairs})
-    if initial := {s.id: o.trace["initial"] for s, o in pairs if o.trace and "initial" in o.trace}:
-        scores["initial"] = scorer(samples, initial)
-    return scores

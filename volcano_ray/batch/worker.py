@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 import pickle
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import asdict, dataclass, replace
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
@@ -19,6 +18,7 @@ import pyarrow as pa
 from volcano_ray.batch.keys import Keys
 from volcano_ray.errors import VolcanoError
 from volcano_ray.replica import Replica
+from volcano_ray.run_folder import outcome_columns
 from volcano_ray.sample import Outcome, Sample
 from volcano_ray.settings import MethodSettings, ModelSettings
 
@@ -30,15 +30,6 @@ def packed(value: object) -> pa.Table:
 
 def unpacked(table: pa.Table) -> list[Any]:
     return [pickle.loads(each) for each in table["packed"].to_pylist()]
-
-
-def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:
-    traces = [each.trace and json.dumps(each.trace) for each in outcomes]
-    return {
-        "answer": pa.array([each.answer for each in outcomes], pa.string()),
-        "error": pa.array([each.error for each in outcomes], pa.string()),
-        "trace": pa.array(traces, pa.string()),
-    }
 
 
 def _load(model: ModelSettings, keys: Keys) -> Replica:

@@ -1,4 +1,4 @@
-"""The flags that every answering command shares."""
+"""The flags that several commands share."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from typing import Annotated, Any
 import typer
 
 from volcano_ray import settings
+from volcano_ray.errors import InputError
 from volcano_ray.settings import MethodSettings, ModelSettings
 from volcano_ray.stage_prompts import StagePrompts
 
+Command = Callable[..., None]
 Images = Annotated[str | None, typer.Option(help="Folder that image paths are relative to.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Take only the first N questions.")]
 Out = Annotated[
@@ -45,19 +47,46 @@ _MODEL_FLAGS: dict[str, tuple[Any, str]] = {
     "concurrency": (int, "Requests to --endpoint at once. Default: 16."),
 }
 _METHOD_FLAGS: dict[str, tuple[Any, str]] = {
-    "mode": (settings.Mode, "Default: volcano for eval; otherwise chosen for the checkpoint."),
-    "max_new_tokens": (int, "For each stage. Default: 1024, or 128 on POPE."),
+    "mode": (settings.Mode, "Default: the task's, or else chosen for the checkpoint."),
+    "max_new_tokens": (int, "For each stage. Default: 1024, or the task's."),
     "temperature": (float, "Default: 0, which is greedy."),
     "top_p": (float, "Default: 1."),
     "seed": (int, "For sampling, decide's order and VCD's noise. Default: 0."),
     "system": (str, "System prompt. Default: the model's own."),
-    "beta": (float, "RVD: how strongly alpha follows the divergence. Default: 2."),
+    "beta": (str, "RVD: scales alpha. Default: 2. `eval` takes a list to sweep: 0,1,2,4,8."),
     "alpha": (float, "RVD: a fixed weight from 0 to 1, in place of --beta."),
     "max_rounds": (int, "Volcano: 0 gives the initial answer. Default: 3."),
     "decide": (settings.DecideRule, "Volcano: when a revision wins. Default: random-order."),
     "prompts": (Path, "Volcano: JSON file of other stage prompts."),
     "noise_step": (int, "VCD: diffusion step, below 1000. Default: 500."),
     "contrast": (float, "VCD: weight of the contrast. Default: 1."),
+}
+
+
+_DATA_FLAGS: dict[str, tuple[Any, str]] = {
+    "data": (
+        str,
+        "The benchmark's file or folder. POPE also takes `sample`, or none for the hub's.",
+    ),
+    "images": (str, "Folder of the photos. Default: `images` beside the data."),
+    "limit": (int, "Take only the first N questions."),
+    "labels": (str, "POPE: the official files, for LLaVA's questions, which have no labels."),
+    "annotations": (str, "GAVIE: regions. CHAIR: COCO's captions. Snowball: hallucination types."),
+    "synonyms": (str, "CHAIR: the official synonyms.txt."),
+    "settings": (str, "Snowball: some of clean,hallu,fact,irrelevant. Default: all in the data."),
+    "question_prompts": (str, "Snowball: formatting, question or both. Default: all in the data."),
+}
+_JUDGE_FLAGS: dict[str, tuple[Any, str]] = {
+    "judge_model": (str, "The judge's name. Its key is JUDGE_API_KEY, or else OPENAI_API_KEY."),
+    "judge_endpoint": (str, "OpenAI-compatible URL. Default: OpenAI's."),
+    "judge_prompt": (Path, "File with the official wording, in place of ours."),
+    "judge_concurrency": (int, "Requests at once. Default: 8."),
+}
+_PANELS = {
+    "Data": _DATA_FLAGS,
+    "Judge": _JUDGE_FLAGS,
+    "Model": _MODEL_FLAGS,
+    "Method": _METHOD_FLAGS,
 }
 
 
@@ -68,20 +97,32 @@ class Chosen:
     given: dict[str, Any]
 
     def model(self) -> ModelSettings:
-        return ModelSettings(**self._among(ModelSettings))
+        return ModelSettings(**self.among(ModelSettings))
 
-    def method(self, **defaults: Any) -> MethodSettings:
-        given = self._among(MethodSettings)
+    def method(self, *, sweeps: bool = False, **defaults: Any) -> MethodSettings:
+        given, betas = self.among(MethodSettings), self.betas()
+        if len(betas) > 1 and not sweeps:
+            raise InputError("only `eval` takes several betas")
+        if betas:
+            given["beta"] = betas[0]
         if "prompts" in given:
             given["prompts"] = StagePrompts.read(given["prompts"])
         return MethodSettings(**defaults | given)
 
-    def _among(self, kind: type) -> dict[str, Any]:
+    def betas(self) -> list[float]:
+        listed = self.given["beta"].split(",") if "beta" in self.given else []
+        try:
+            numbers = [float(each) for each in listed]
+        except ValueError as error:
+            raise InputError(f"--beta takes numbers, such as 2 or 0,2,8: {error}") from error
+        return [MethodSettings(beta=beta).beta for beta in dict.fromkeys(numbers)]
+
+    def among(self, kind: type) -> dict[str, Any]:
         return {f.name: self.given[f.name] for f in fields(kind) if f.name in self.given}
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's `chosen` parameter with the model and method flags."""
+def with_flags(*panels: str) -> Callable[[Command], Command]:
+    """Replaces a command's `chosen` parameter with those panels' flags."""
     added = [
         inspect.Parameter(
             name,
@@ -91,16 +132,19 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
                 kind | None, typer.Option(settings.flag(name), help=text, rich_help_panel=panel)
             ],
         )
-        for panel, flags in (("Model", _MODEL_FLAGS), ("Method", _METHOD_FLAGS))
-        for name, (kind, text) in flags.items()
+        for panel in panels
+        for name, (kind, text) in _PANELS[panel].items()
     ]
 
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        given = {each.name: arguments.pop(each.name) for each in added}
-        command(chosen=Chosen({k: v for k, v in given.items() if v is not None}), **arguments)
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            given = {each.name: arguments.pop(each.name) for each in added}
+            command(chosen=Chosen({k: v for k, v in given.items() if v is not None}), **arguments)
 
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "chosen"]
-    wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
-    return wrapper
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "chosen"]
+        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+        return wrapper
+
+    return decorate

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -75,33 +74,6 @@ def show_answer(answer: str, trace: Mapping[str, Any]) -> None:
     output.print(plain(answer, "bold"), soft_wrap=True)
     if trace["truncated"]:
         note(f"Reached the token limit in: {', '.join(trace['truncated'])}.")
-
-
-def show_scores(summary: Mapping[str, Any]) -> None:
-    table = Table("", *summary["metrics"], box=box.SIMPLE)
-
-    def add(name: str, metrics: Mapping[str, float], style: str = "") -> None:
-        table.add_row(
-            plain(name), *(f"{100 * value:.1f}" for value in metrics.values()), style=style
-        )
-
-    for name, metrics in summary["groups"].items():
-        add(name, metrics)
-    table.add_section()
-    if "initial" in summary:
-        add("initial answers", summary["initial"]["metrics"])
-    add("final answers" if "initial" in summary else "overall", summary["metrics"], "bold")
-    add("by the official rule", summary["official"])
-    output.print(table)
-    output.print(
-        f"{summary['samples']:,} questions. {summary['missing']:,} missing and "
-        f"{summary['unreadable']:,} unreadable answers count as wrong."
-    )
-    if summary.get("unmatched"):
-        output.print(f"{summary['unmatched']:,} answers are to other questions, and are left out.")
-    if loop := summary.get("loop"):
-        stops = ", ".join(f"{count:,} {reason}" for reason, count in loop["stops"].items())
-        output.print(f"The loop revised {loop['revised']:,} answers. Stops: {stops}.")
 
 
 def show_ending(summary: Mapping[str, Any], errors: Sequence[str]) -> None:

@@ -34,6 +34,15 @@ class Questions:
             sample = sample.with_images(self._set_aside)
         self.samples.append(sample)
 
+    def check(self, *, images_given: bool) -> None:
+        """Catches an empty file, and a forgotten --images, before a model is loaded."""
+        if not self.samples:
+            raise InputError("the data holds no questions")
+        images = (self.locate(image) for sample in self.samples[:20] for image in sample.images)
+        paths = [each for each in images if isinstance(each, str) and "://" not in each]
+        if paths and not images_given and not any(map(os.path.exists, paths)):
+            raise InputError(f"{paths[0]} does not exist: give the folder of photos with --images")
+
     def locate(self, source: ImageSource) -> ImageSource:
         """What a worker can load: a full path, a URL or the bytes."""
         if isinstance(source, str) and source.startswith(_EMBEDDED):

@@ -1,4 +1,4 @@
-"""Rows from JSON, JSON Lines, CSV, TSV and Parquet files, local or in object storage."""
+"""Rows from JSON, JSON Lines, CSV, TSV, Excel and Parquet files, local or in object storage."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any, NamedTuple
+from zipfile import BadZipFile
 
 import pyarrow as pa
 
@@ -17,7 +19,7 @@ from volcano_ray.errors import InputError
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = (".csv", ".tsv")
-TABLE_SUFFIXES = (*_JSON, *_DELIMITED, ".parquet")
+TABLE_SUFFIXES = (*_JSON, *_DELIMITED, ".parquet", ".xlsx")
 _PARQUET_BATCH_ROWS = 64  # few, since each may hold an image
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
@@ -36,16 +38,41 @@ def read_rows(location: str, known: Collection[str], skip: Collection[str] = ())
     kind = suffix(location)
     if kind not in TABLE_SUFFIXES:
         raise InputError(f"{location} is not a file of type {', '.join(TABLE_SUFFIXES)}")
+    spellings = {name.lower(): name for name in known}
+    with _reading(location) as file:
+        if kind == ".parquet":
+            rows = _parquet(file, skip)
+        elif kind == ".xlsx":
+            rows = _headed(_sheet(file))
+        else:
+            text = file.read().decode("utf-8-sig")
+            rows = _json(text) if kind in _JSON else _delimited(text)
+        for where, cells in rows:
+            place = f"{location}, {where}"
+            yield Row(place, _named(cells, spellings, place))
+
+
+def keyed_rows(location: str) -> Iterator[tuple[str, Row]]:
+    """The entries of a JSON object of objects."""
+    for place, entries in read_rows(location, ()):
+        for key, cells in entries.items():
+            if not isinstance(cells, dict):
+                raise InputError(
+                    f"{place}: {key!r} should hold an object: is this the task's file?"
+                )
+            yield key, Row(f"{location}, {key}", cells)
+
+
+def read_text(location: str) -> str:
+    with _reading(location) as file:
+        return file.read().decode("utf-8-sig")
+
+
+@contextmanager
+def _reading(location: str) -> Iterator[pa.NativeFile]:
     try:
         with storage.open_file(location) as file:
-            if kind == ".parquet":
-                rows = _parquet(file, skip)
-            else:
-                text = file.read().decode("utf-8-sig")
-                rows = _json(text) if kind in _JSON else _delimited(text)
-            for where, cells in rows:
-                place = f"{location}, {where}"
-                yield Row(place, _named(cells, known, place))
+            yield file
     except InputError:
         raise
     except FileNotFoundError as error:
@@ -53,18 +80,18 @@ def read_rows(location: str, known: Collection[str], skip: Collection[str] = ())
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{location}, line {line} is not UTF-8: save the file as UTF-8") from error
-    except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
+    except (OSError, ValueError, RecursionError, BadZipFile, pa.ArrowException) as error:
         raise InputError(f"cannot read {location}: {error}") from error
 
 
 _Rows = Iterator[tuple[str, Iterable[tuple[str, Any]]]]
 
 
-def _named(cells: Iterable[tuple[str, Any]], known: Collection[str], place: str) -> dict[str, Any]:
+def _named(cells: Iterable[tuple[str, Any]], known: dict[str, str], place: str) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for written, value in cells:
         plain = written.strip().lower().replace(" ", "_")
-        name = plain if plain in known else written.strip()
+        name = known.get(plain, written.strip())
         if name in named:
             raise InputError(f"{place}: the column {name!r} appears twice")
         named[name] = value
@@ -90,25 +117,42 @@ def _delimited(text: str) -> _Rows:
     first = re.search(r".*\w.*", text)
     delimiter = max(",\t;|", key=(first[0] if first else "").count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+
+    def lines() -> Iterator[tuple[str, list[str]]]:
+        line = 1
+        try:
+            for cells in reader:
+                yield f"line {line}", cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(f"line {line}: {error}") from error
+
+    return _headed(lines(), f", and a cell that holds {delimiter!r} needs quotes")
+
+
+def _sheet(file: pa.NativeFile) -> Iterator[tuple[str, list[str]]]:
+    from openpyxl import load_workbook
+
+    sheet = load_workbook(io.BytesIO(file.read()), read_only=True, data_only=True).worksheets[0]
+    for number, cells in enumerate(sheet.values, 1):
+        yield f"row {number}", ["" if cell is None else str(cell) for cell in cells]
+
+
+def _headed(lines: Iterable[tuple[str, list[str]]], advice: str = "") -> _Rows:
     header: list[str] = []
-    line = 1
-    try:
-        for cells in reader:
-            where, line = f"line {line}", reader.line_num + 1
-            if not "".join(cells).strip():
-                continue
-            if not header:
-                header = [name.strip() for name in cells]
-                continue
-            if "".join(cells[len(header) :]).strip():
-                raise ValueError(
-                    f"{where} has {len(cells)} cells and the header has {len(header)}. "
-                    f"The header must come first, and a cell that holds {delimiter!r} needs quotes."
-                )
-            padded = enumerate(zip(header, cells + [""] * len(header), strict=False), 1)
-            yield where, [(h or f"column_{n}", cell) for n, (h, cell) in padded if h or cell]
-    except csv.Error as error:
-        raise ValueError(f"line {line}: {error}") from error
+    for where, cells in lines:
+        if not "".join(cells).strip():
+            continue
+        if not header:
+            header = [name.strip() for name in cells]
+            continue
+        if "".join(cells[len(header) :]).strip():
+            raise ValueError(
+                f"{where} has {len(cells)} cells and the header has {len(header)}. "
+                f"The header must come first{advice}."
+            )
+        padded = enumerate(zip(header, cells + [""] * len(header), strict=False), 1)
+        yield where, [(h or f"column_{n}", cell) for n, (h, cell) in padded if h or cell]
 
 
 def _parquet(file: pa.NativeFile, skip: Collection[str]) -> _Rows:

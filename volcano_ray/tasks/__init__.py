@@ -1,3 +1,16 @@
-"""Benchmarks: each reads its published files into samples, and scores answers to them."""
+"""Benchmarks. Each module here is one, named as on the command line, with its class as `TASK`."""
 
-SUMMARY_FORMAT = 1
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from volcano_ray.scoring.task import Task
+
+NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+
+
+def task_class(name: str) -> type[Task]:
+    return importlib.import_module(f"{__name__}.{name}").TASK

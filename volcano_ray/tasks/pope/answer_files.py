@@ -1,54 +1,27 @@
-"""Joins an answer file to its questions by identity: ours, LLaVA's, or the official scorer's."""
+"""Finds the question behind each row of an answer file: ours, LLaVA's or POPE's own."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from volcano_ray import storage
 from volcano_ray.errors import InputError
-from volcano_ray.inputs.tables import Row, read_rows
+from volcano_ray.inputs.tables import Row
 from volcano_ray.sample import Sample
 from volcano_ray.tasks.pope.question_files import LLAVA_ID_STEP, SPLITS, image_stem, plain_question
 
-_COLUMNS = ("id", "question_id", "category", "image", "question", "prompt", "text", "answer")
-
-
-class Answers(NamedTuple):
-    by_id: dict[str | int, str | None]
-    unmatched: int  # answers to questions that the data does not hold
-
-
-def read_answers(location: str, samples: Sequence[Sample]) -> Answers:
-    location = storage.absolute(location)
-    if storage.is_folder(location):
-        location += "/answers.jsonl"
-    rows = list(read_rows(location, _COLUMNS))
-    index = _Index(samples, rows)
-    answers: dict[str | int, str | None] = {}
-    unmatched = 0
-    for position, row in enumerate(rows):
-        text = _answer(row)
-        found = index.find(row, position)
-        unmatched += not found
-        # A question that several splits share takes its answers one by one.
-        free = [sample for sample in found if sample.id not in answers]
-        if free:
-            answers[free[0].id] = text
-        elif found and answers[found[0].id] != text:
-            raise InputError(f"{row.place}: a second, different answer to {found[0].id}")
-    if not answers:
-        raise InputError(f"no answer in {location} belongs to these questions")
-    return Answers(answers, unmatched)
-
-
-def _answer(row: Row) -> str | None:
-    for column in ("answer", "text"):
-        if column in row.cells:
-            return None if row.cells[column] is None else str(row.cells[column])
-    raise InputError(f"{row.place} has no `answer` or `text`")
+ANSWER_FILE_COLUMNS = (
+    "id",
+    "question_id",
+    "category",
+    "image",
+    "question",
+    "prompt",
+    "text",
+    "answer",
+)
 
 
 def _question(cells: dict[str, Any]) -> str | None:
@@ -58,8 +31,8 @@ def _question(cells: dict[str, Any]) -> str | None:
     return plain_question(str(asked).replace("<image>", "")) if asked else None
 
 
-class _Index:
-    def __init__(self, samples: Sequence[Sample], rows: list[Row]) -> None:
+class AnswerIndex:
+    def __init__(self, samples: Sequence[Sample], rows: Sequence[Row]) -> None:
         self._samples, self._row_count = samples, len(rows)
         self._splits = list(dict.fromkeys(sample.columns["category"] for sample in samples))
         self._by_id = {str(sample.id): sample for sample in samples}
@@ -85,8 +58,6 @@ class _Index:
         if number >= 0:
             id = f"{split or self._only_split(row, number)}-{number % LLAVA_ID_STEP}"
             sample = self._by_id.get(id)
-        elif "id" in cells:
-            sample = self._by_id.get(str(cells["id"]).strip())
         elif question and self._row_count == len(self._samples):
             sample = self._samples[position]  # the official form; its wording is checked below
         else:

@@ -12,10 +12,10 @@ from typing import Any
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
+from volcano_ray.inputs import built_in
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.inputs.tables import TABLE_SUFFIXES, Row, read_rows, suffix
 from volcano_ray.sample import Message, Sample
-from volcano_ray.tasks import built_in
 
 INSTRUCTION = "Answer the question using a single word or phrase."
 HUB_DATASET = "lmms-lab/POPE"
@@ -60,10 +60,6 @@ def read_questions(
         asked = Message("user", f"{cells['question']}\n{INSTRUCTION}", (image,))
         id = f"{cells['category']}-{cells['question_id']}"
         questions.add(Sample(id, (asked,), columns=cells | {"label": label}), place)
-    if not questions.samples:
-        raise InputError(f"{data} holds no questions")
-    if with_images and not images:
-        _check_images_beside(questions)
     return questions
 
 
@@ -143,12 +139,6 @@ def _official_labels(labels: str | None, beside: str) -> dict[tuple[str, str], s
             "coco_pope_*.json files with --labels."
         ) from error
     return {_identity(cells): cells["label"] for _, cells in rows}
-
-
-def _check_images_beside(questions: Questions) -> None:
-    first = questions.locate(questions.samples[0].images[0])
-    if isinstance(first, str) and "://" not in first and not os.path.exists(first):
-        raise InputError(f"{first} does not exist: give the folder of photos with --images")
 
 
 def _sample_rows() -> Iterator[Row]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+from volcano_ray.choices import read_yes_no
+from volcano_ray.inputs import built_in
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.sample import Sample
-from volcano_ray.tasks import built_in, pope
+from volcano_ray.sample import Outcome, Sample
+from volcano_ray.tasks.pope.question_files import INSTRUCTION
 
 LOOP_PHOTO, LOOP_QUESTION = "coffee", "What is next to the cup?"
 # Each setting's mode, and whether the false history comes first.
@@ -30,16 +32,16 @@ def questions() -> Questions:
         columns = {"image": case.photo, "question": case.question, "label": case.label}
         columns["claim"] = built_in.false_claim(case.thing, case.is_there)
         for setting, (mode, misled) in SETTINGS.items():
-            row = {"image": case.image, "question": f"{case.question}\n{pope.INSTRUCTION}"}
+            row = {"image": case.image, "question": f"{case.question}\n{INSTRUCTION}"}
             row["history"] = built_in.false_history(case.thing, case.is_there) if misled else None
             add(f"{case.photo}-{case.thing}-{setting}", mode, row, columns | {"setting": setting})
     return found
 
 
-def score(samples: Sequence[Sample], answers: Mapping[str | int, str | None]) -> dict[str, Any]:
+def score(samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> dict[str, Any]:
     right = defaultdict(list)
-    for sample in samples[1:]:
-        said = pope.read_yes_no(answers.get(sample.id))
+    for sample, outcome in zip(samples[1:], outcomes[1:], strict=True):
+        said = read_yes_no(outcome.answer)
         right[sample.columns["setting"]].append(said == sample.columns["label"])
     groups = {setting: {"accuracy": fmean(each)} for setting, each in right.items()}
     return {"metrics": groups["rvd"], "groups": groups, "official": None}

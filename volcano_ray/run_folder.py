@@ -13,10 +13,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import fs, parquet
+from pyarrow import fs
 
 from volcano_ray import storage
-from volcano_ray.batch.worker import outcome_columns
 from volcano_ray.errors import InputError, VolcanoError
 from volcano_ray.sample import Outcome, Sample, carried_name
 
@@ -58,9 +57,8 @@ class RunFolder:
         if all(info.base_name.startswith(".") for info in found):
             return None
         try:
-            with storage.open_file(f"{self.location}/{_MANIFEST}") as file:
-                manifest = json.loads(file.read())
-        except (OSError, ValueError):
+            manifest = json.loads(self.read(_MANIFEST) or "")
+        except ValueError:
             manifest = None
         if not isinstance(manifest, dict) or manifest.get("tool") != "volcano-ray":
             raise InputError(
@@ -73,29 +71,32 @@ class RunFolder:
         return manifest
 
     def write_manifest(self, manifest: Mapping[str, Any]) -> None:
-        self._write(_MANIFEST, [_json({"tool": "volcano-ray", "format": FORMAT, **manifest})])
+        self.write(_MANIFEST, [_json({"tool": "volcano-ray", "format": FORMAT, **manifest})])
 
-    def outcomes(self) -> dict[int, Outcome]:
-        """The answered rows. Failed rows and damaged parts are left to be done again."""
-        outcomes = {}
+    def progress(self) -> tuple[dict[int, Outcome], float]:
+        """The answered rows, and the seconds spent. Failed rows and damaged parts are left out."""
+        from pyarrow import parquet
+
+        outcomes, seconds = {}, 0.0
         parts = f"{self.location}/parts"
         for name in storage.list_files(parts) if storage.is_folder(parts) else ():
-            try:
-                with storage.open_file(f"{parts}/{name}") as file:
-                    content = file.read_buffer()
-            except OSError as error:
-                raise VolcanoError(f"cannot read {parts}/{name}: {error}") from error
+            content = self.read(f"parts/{name}")
             try:
                 rows = parquet.ParquetFile(pa.BufferReader(content)).read().to_pylist()
             except (OSError, pa.ArrowException):
                 continue
             for row in rows:
+                seconds = max(seconds, row["run_seconds"])
                 if row["error"] is None:
                     trace, digests = json.loads(row["trace"]), tuple(row["image_digests"])
                     outcomes[row["row"]] = Outcome(row["answer"], None, trace, digests)
-        return outcomes
+        return outcomes, seconds
 
-    def write_part(self, samples: Sequence[Sample], outcomes: Mapping[int, Outcome]) -> None:
+    def write_part(
+        self, samples: Sequence[Sample], outcomes: Mapping[int, Outcome], seconds: float
+    ) -> None:
+        from pyarrow import parquet
+
         digests = [each.image_digests for each in outcomes.values()]
         table = pa.table(
             {
@@ -103,11 +104,12 @@ class RunFolder:
                 "id": [str(samples[row].id).encode(errors="replace").decode() for row in outcomes],
                 **outcome_columns(list(outcomes.values())),
                 "image_digests": pa.array(digests, pa.list_(pa.string())),
+                "run_seconds": [seconds] * len(outcomes),
             }
         )
         buffer = pa.BufferOutputStream()
         parquet.write_table(table, buffer)
-        self._write(f"parts/{uuid.uuid4().hex}.parquet", [buffer.getvalue()])
+        self.write(f"parts/{uuid.uuid4().hex}.parquet", [buffer.getvalue()])
 
     def write_answers(self, samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> None:
         def line(sample: Sample, outcome: Outcome) -> bytes:
@@ -115,15 +117,28 @@ class RunFolder:
             result = {"answer": outcome.answer, "error": outcome.error, "trace": outcome.trace}
             return _json({"id": sample.id, **_plain(carried), **result}, indent=None)
 
-        self._write("answers.jsonl", map(line, samples, outcomes))
+        self.write("answers.jsonl", map(line, samples, outcomes))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self._write("summary.json", [_json(summary)])
+        self.write("summary.json", [_json(summary)])
 
-    def _write(self, name: str, chunks: Iterable[bytes | pa.Buffer]) -> None:
+    def read(self, name: str) -> bytes | None:
+        if not storage.exists(f"{self.location}/{name}"):
+            return None
+        try:
+            with storage.open_file(f"{self.location}/{name}") as file:
+                return file.read()
+        except OSError as error:
+            raise VolcanoError(f"cannot read {self.location}/{name}: {error}") from error
+
+    def remove(self, name: str) -> None:
+        if storage.exists(f"{self.location}/{name}"):
+            self._filesystem.delete_file(f"{self._path}/{name}")
+
+    def write(self, name: str, chunks: Iterable[bytes | pa.Buffer]) -> None:
         """Whole or not at all. Object stores are so already; a local file is renamed into place."""
         path = f"{self._path}/{name}"
-        draft = f"{self._path}/.draft" if self._is_local else path
+        draft = f"{self._path}/.draft-{os.getpid()}" if self._is_local else path
         try:
             self._filesystem.create_dir(os.path.dirname(path))
             with self._filesystem.open_output_stream(draft, buffer_size=2**20) as file:
@@ -133,6 +148,15 @@ class RunFolder:
                 os.replace(draft, path)
         except OSError as error:
             raise VolcanoError(f"cannot write {self.location}/{name}: {error}") from error
+
+
+def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:
+    traces = [each.trace and json.dumps(each.trace) for each in outcomes]
+    return {
+        "answer": pa.array([each.answer for each in outcomes], pa.string()),
+        "error": pa.array([each.error for each in outcomes], pa.string()),
+        "trace": pa.array(traces, pa.string()),
+    }
 
 
 def _json(value: object, indent: int | None = 2) -> bytes:

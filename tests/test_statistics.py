@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests.support.data import photo
+from volcano_ray.sample import Outcome
+from volcano_ray.scoring.answers import ablations
+from volcano_ray.scoring.evaluation import paired
+from volcano_ray.scoring.statistics import Unit, intervals, ratio
+
+
+def accuracy(totals):
+    return {"accuracy": ratio(totals["right"], totals["asked"])}
+
+
+def units(rights, per_image=1):
+    return [
+        Unit(f"{image}-{n}", str(image), "?", (), bool(right), {"asked": 1, "right": float(right)})
+        for image, right in enumerate(rights)
+        for n in range(per_image)
+    ]
+
+
+RIGHTS = np.random.default_rng(0).random(300) < 0.7
+
+
+def test_the_interval_is_scipy_s_bootstrap_over_images():
+    expected = stats.bootstrap((RIGHTS,), np.mean, method="percentile", rng=0).confidence_interval
+    assert intervals(accuracy, units(RIGHTS))["accuracy"] == pytest.approx(expected, abs=0.008)
+
+
+def test_more_questions_that_err_together_do_not_narrow_it():
+    assert intervals(accuracy, units(RIGHTS, per_image=18)[::-1]) == intervals(
+        accuracy, units(RIGHTS)
+    )
+    assert intervals(accuracy, units([1], per_image=18)) == {"accuracy": None}
+
+
+@pytest.mark.parametrize("per_image", [1, 6])
+@pytest.mark.parametrize(("fixed", "broken"), [(12, 4), (5, 7), (0, 0)])
+def test_the_p_value_is_the_exact_sign_test_s(per_image, fixed, broken):
+    before = [0] * fixed + [1] * broken + [1] * 60
+    after = [1] * fixed + [0] * broken + [1] * 60
+    found = paired(accuracy, units(before, per_image), units(after, per_image)[::-1])
+    change = found["metrics"]["accuracy"]
+    assert (found["fixed"], found["broken"]) == (fixed * per_image, broken * per_image)
+    assert change["difference"] == pytest.approx((fixed - broken) / len(before))
+    assert change["p_value"] == pytest.approx(
+        stats.binomtest(fixed, fixed + broken).pvalue if fixed else 1, abs=0.03
+    )
+    expected = np.subtract(after, before)
+    margin = 1.96 * expected.std() / len(expected) ** 0.5
+    assert change["interval"] == pytest.approx(
+        [expected.mean() - margin, expected.mean() + margin], abs=0.015
+    )
+
+
+def test_only_the_same_question_is_paired():
+    other = [
+        unit._replace(question="!") if unit.id == "0-0" else unit for unit in units([1, 1, 0, 1])
+    ]
+    assert paired(accuracy, units([0, 0, 0]), other)["compared"] == 2
+
+
+def test_ablations_are_the_runs_that_they_stand_for(toy):
+    def answers(**settings):
+        return [
+            toy.ask(photo(n), "Why?", mode="volcano", max_new_tokens=3, **settings).text
+            for n in range(4)
+        ]
+
+    traces = [toy.ask(photo(n), "Why?", mode="volcano", max_new_tokens=3).trace for n in range(4)]
+    derived = ablations({n: Outcome("", None, trace) for n, trace in enumerate(traces)})
+    assert list(derived["initial only"].values()) == answers(max_rounds=0)
+    assert list(derived["no decision"].values()) == answers(decide="none") != answers(max_rounds=0)
+    rounds = [
+        {"revision": f"v{n}", "decision": d}
+        for n, d in ((1, "accepted"), (2, "accepted"), (3, "kept"))
+    ]
+    derived = ablations(
+        {0: Outcome("v2", None, {"initial": "v0", "rounds": rounds, "stop": "kept"})}
+    )
+    assert [each[0] for each in derived.values()] == ["v0", "v1", "v1", "v2", "v2"]

@@ -1,0 +1,150 @@
+"""The `eval`, `score` and `compare` subcommands."""
+
+import shlex
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from volcano_ray import tasks
+from volcano_ray.cli import printing, scores
+from volcano_ray.cli.options import Chosen, Json, Out, Replicas, with_flags
+from volcano_ray.cli.running import conclude, run_batch
+from volcano_ray.errors import InputError
+from volcano_ray.settings import flag
+
+if TYPE_CHECKING:
+    from volcano_ray.scoring.judge import Judge
+    from volcano_ray.scoring.task import Task
+
+TaskName = Annotated[Literal[tasks.NAMES], typer.Argument(help="The benchmark.")]  # type: ignore[valid-type]
+Ablations = Annotated[
+    bool,
+    typer.Option("--ablations", help="Also score initial only, no decision, and 1 to 3 rounds."),
+]
+
+
+@with_flags("Data", "Judge", "Model", "Method")
+def evaluate(
+    chosen: Chosen,
+    task: TaskName,
+    out: Out = None,
+    ablations: Ablations = False,
+    replicas: Replicas = None,
+    json: Json = False,
+) -> None:
+    """Answer a benchmark and score it."""
+    from volcano_ray.run_folder import RunFolder
+    from volcano_ray.sample import Outcome
+    from volcano_ray.scoring import answers, evaluation
+
+    benchmark, judge = _benchmark(task, chosen)
+    betas = chosen.betas()
+    method = chosen.method(
+        sweeps=True, mode=benchmark.mode, max_new_tokens=benchmark.max_new_tokens
+    )
+    if len(betas) > 1 and ("rvd" not in str(method.mode) or method.alpha is not None or ablations):
+        raise InputError("several betas need an RVD mode, and neither --alpha nor --ablations")
+    if ablations and (
+        "volcano" not in str(method.mode) or method.rounds < 3 or method.decide == "none"
+    ):
+        raise InputError("--ablations needs a Volcano mode with three rounds and a decide rule")
+    questions = benchmark.read(with_images=True)
+    questions.check(images_given=bool(benchmark.sources.images))
+    samples = questions.samples
+    if judge:
+        judge.check_prompts(samples)
+    if len(betas) > 1:
+        questions.samples = answers.with_betas(samples, betas)
+
+    def score(outcomes: list[Outcome], folder: RunFolder) -> dict[str, Any]:
+        grader = partial(judge.grade, samples, store=folder) if judge else None
+        variants = answers.by_variant(questions.samples, outcomes)
+        found = evaluation.evaluate(benchmark, samples, variants, grader, ablations=ablations)
+        return found.save(folder) | {"judge": judge and judge.describe()}
+
+    check = judge.check_endpoint if judge else None
+    finished = run_batch(
+        task, questions, chosen, method, out, replicas, scorer=score, before_answering=check
+    )
+    if not json:
+        scores.show_scores(finished.summary, benchmark.shares)
+    if benchmark.needs_judge and not finished.summary["judge"]:
+        _say_how_to_score(task, benchmark, finished.summary["out"], ablations)
+    conclude(finished, json)
+
+
+@with_flags("Data", "Judge")
+def score(
+    chosen: Chosen,
+    task: TaskName,
+    answers: Annotated[
+        str | None, typer.Option(help="Our run folder or answers, or a published answer file.")
+    ] = None,
+    grades: Annotated[
+        str | None, typer.Option(help="The official script's saved judge output.")
+    ] = None,
+    ablations: Ablations = False,
+    json: Json = False,
+) -> None:
+    """Score anyone's answers."""
+    from volcano_ray.scoring.saved import score_saved
+
+    benchmark, judge = _benchmark(task, chosen)
+    summary = score_saved(task, benchmark, answers, grades, judge, ablations=ablations)
+    if json:
+        printing.emit_json(summary)
+    else:
+        scores.show_scores(summary, benchmark.shares)
+    raise typer.Exit(1 if summary["failed"] or summary["most_unscored"] else 0)
+
+
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(help="Run folders of `eval`; the first is the baseline.")
+    ],
+    json: Json = False,
+) -> None:
+    """Say whether runs really differ, and at what cost."""
+    from volcano_ray.scoring import comparison
+
+    if len(runs) < 2:
+        raise InputError("give at least two run folders")
+    compared = comparison.compare(runs)
+    if json:
+        printing.emit_json(compared)
+    else:
+        scores.show_comparison(compared, tasks.task_class(compared["task"]).shares)
+    scores.note_limits(compared)
+
+
+def _benchmark(name: str, chosen: Chosen) -> tuple["Task", "Judge | None"]:
+    from volcano_ray.scoring.judge import Judge, JudgeSettings
+    from volcano_ray.scoring.task import Sources
+
+    benchmark = tasks.task_class(name)(Sources(**chosen.among(Sources)))
+    judging = {
+        k.removeprefix("judge_"): v for k, v in chosen.given.items() if k.startswith("judge_")
+    }
+    if judging and "model" not in judging:
+        raise InputError("the judge needs --judge-model")
+    if not judging:
+        return benchmark, None
+    settings = JudgeSettings(**judging, answering_endpoint=chosen.given.get("endpoint"))
+    return benchmark, Judge(benchmark, settings)
+
+
+def _say_how_to_score(name: str, benchmark: "Task", out: str, ablations: bool) -> None:
+    from volcano_ray import storage
+
+    command = ["volcano-ray", "score", name, "--answers", out, *["--ablations"] * ablations]
+    for key, value in asdict(benchmark.sources).items():
+        if value and key != "images":
+            command += (
+                flag(key),
+                storage.absolute(value) if key in ("data", "annotations") else str(value),
+            )
+    if "annotations" in benchmark.takes and not benchmark.sources.annotations:
+        command += "--annotations", "REGIONS"
+    printing.note(f"To judge and score the answers:\n  {shlex.join(command)} --judge-model MODEL")

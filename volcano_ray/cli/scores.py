@@ -1,0 +1,125 @@
+"""Prints scores and comparisons."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from volcano_ray.cli.printing import note, output, plain
+
+Shares = Collection[str]
+
+
+def show_scores(summary: Mapping[str, Any], shares: Shares) -> None:
+    if not summary["metrics"]:
+        _show_counts(summary)
+        return
+    names = list(
+        dict.fromkeys([*summary["metrics"], *(n for g in summary["groups"].values() for n in g)])
+    )
+    table = Table("", *names, box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+
+    def add(label: str, values: Mapping[str, Any], style: str = "") -> None:
+        table.add_row(
+            plain(label), *(_number(values.get(n), n in shares) for n in names), style=style
+        )
+
+    for name, metrics in summary["groups"].items():
+        add(name, metrics)
+    table.add_section()
+    if "initial" in summary:
+        add("initial answers", summary["initial"]["metrics"])
+    variants = summary.get("variants", {})
+    overall = "final answers" if "initial" in summary else next(iter(variants), "overall")
+    add(overall, summary["metrics"], "bold")
+    for end, label in enumerate(("  95% interval from", "  to")):
+        add(label, {name: ends and ends[end] for name, ends in summary["intervals"].items()}, "dim")
+    if summary["official"]:
+        add("official rule", summary["official"])
+    output.print(table)
+    if variants:
+        _show_variants(variants, shares)
+    _show_counts(summary)
+
+
+def show_comparison(compared: Mapping[str, Any], shares: Shares) -> None:
+    output.print(plain(f"Baseline: {compared['baseline']['run']}"), soft_wrap=True)
+    output.print(f"  {_cost(compared['baseline']['cost'])}")
+    for run in compared["runs"]:
+        output.print(plain(f"\n{run['run']}", "bold"), soft_wrap=True)
+        output.print(f"  {_cost(run['cost'])}")
+        table = Table("", "baseline", "this run", "difference", "95% interval", "p", box=box.SIMPLE)
+        for name, each in run["metrics"].items():
+            values = (each[key] for key in ("before", "after", "difference", "interval"))
+            table.add_row(
+                name, *(_number(v, name in shares) for v in values), f"{each['p_value']:.3f}"
+            )
+        output.print(table)
+        output.print(
+            f"{run['compared']:,} answers, {run['fixed']:,} fixed and {run['broken']:,} broken."
+        )
+
+
+def note_limits(compared: Mapping[str, Any]) -> None:
+    for run in (compared["baseline"], *compared["runs"]):
+        if run["variant"]:
+            note(f"{run['run']} is a sweep: {run['variant']} is compared, and the cost is of all.")
+    for run in compared["runs"]:
+        if any(run["left_out"]):
+            note(
+                f"{run['run']}: only the overlap, {run['compared']:,} samples, is compared. "
+                "{:,} of the baseline's and {:,} of its own are left out.".format(*run["left_out"])
+            )
+        if not run["same_judge"]:
+            note(f"{run['run']} had another judge or prompt than the baseline, which moves scores.")
+
+
+def _show_variants(variants: Mapping[str, Any], shares: Shares) -> None:
+    """The interval and the p-value are of the first metric."""
+    first, *others = list(next(iter(variants.values()))["metrics"])[:3] or [""]
+    headings = (first, "95% interval", *others, "fixed", "broken", "p")
+    table = Table("", *headings, box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+    for label, each in variants.items():
+        against = each["against_first"]
+        table.add_row(
+            plain(label),
+            *(_number(each[key].get(first), first in shares) for key in ("metrics", "intervals")),
+            *(_number(each["metrics"].get(name), name in shares) for name in others),
+            *(str(against[key]) for key in ("fixed", "broken")),
+            f"{against['metrics'].get(first, {}).get('p_value', 1):.3f}",
+        )
+    output.print(table)
+
+
+def _show_counts(summary: Mapping[str, Any]) -> None:
+    if "missing" in summary:
+        output.print(
+            f"{summary['samples']:,} questions. {summary['missing']:,} missing and "
+            f"{summary['unreadable']:,} unreadable answers count as wrong."
+        )
+    sets = {"final answers": summary, "initial answers": summary.get("initial", {})}
+    for name, each in (sets | summary.get("variants", {})).items():
+        if each.get("unscored"):
+            output.print(f"{name}: the judge gave no grade for {each['unscored']:,}, left out.")
+    if summary.get("unmatched"):
+        output.print(f"{summary['unmatched']:,} answers are to other questions, and are left out.")
+    if judge := summary.get("judge"):
+        said = judge.get("grades") or f"{judge['model']}, with the prompt {judge['prompt']}"
+        output.print(plain(f"Judge: {said}."))
+    if effect := summary.get("loop_effect"):
+        output.print(f"The loop fixed {effect['fixed']:,} answers and broke {effect['broken']:,}.")
+    if loop := summary.get("loop"):
+        stops = ", ".join(f"{count:,} {reason}" for reason, count in loop["stops"].items())
+        output.print(f"It revised {loop['revised']:,}. Stops: {stops}.")
+
+
+def _number(value: float | list[float] | None, is_share: bool) -> str:
+    if isinstance(value, list):
+        return " to ".join(_number(each, is_share) for each in value)
+    return "" if value is None else f"{100 * value:.1f}" if is_share else f"{value:.2f}"
+
+
+def _cost(cost: Mapping[str, float]) -> str:
+    tokens = f"{cost.get('prompt_tokens', 0):,} prompt and {cost.get('new_tokens', 0):,} new tokens"
+    return f"{cost['samples']:,} questions, {tokens}, {cost['seconds']:.1f} s"

@@ -1,0 +1,4 @@
+"""What the benchmarks share: joining answers, judging, statistics and comparison."""
+
+SUMMARY_FORMAT = 1
+SCORES_FILE = "scores.jsonl"

@@ -1,0 +1,69 @@
+"""Whether one run is really better than another, and at what cost."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from volcano_ray import storage
+from volcano_ray.errors import InputError
+from volcano_ray.inputs.tables import read_rows
+from volcano_ray.run_folder import RunFolder
+from volcano_ray.scoring import SCORES_FILE, SUMMARY_FORMAT
+from volcano_ray.scoring.evaluation import paired
+from volcano_ray.scoring.statistics import Unit
+from volcano_ray.tasks import task_class
+
+
+def compare(locations: Sequence[str]) -> dict[str, Any]:
+    """Each later run against the first."""
+    (first, before), *later = (_load(storage.absolute(location)) for location in locations)
+    comparisons = []
+    for summary, after in later:
+        if summary["task"] != first["task"]:
+            raise InputError(f"{summary['out']} is a run of {summary['task']}, not {first['task']}")
+        found = paired(task_class(first["task"]).metrics, before, after)
+        if not found["compared"]:
+            raise InputError(f"{summary['out']} and {first['out']} have no scored sample in common")
+        sizes = [sum(unit.headline for unit in units) for units in (before, after)]
+        comparisons.append(
+            {
+                "run": summary["out"],
+                "variant": summary.get("variant"),
+                **found,
+                "left_out": [size - found["compared"] for size in sizes],
+                "same_judge": _judge(summary) == _judge(first),
+                "cost": _cost(summary),
+            }
+        )
+    baseline = {"run": first["out"], "variant": first.get("variant"), "cost": _cost(first)}
+    return {
+        "format": SUMMARY_FORMAT,
+        "task": first["task"],
+        "baseline": baseline,
+        "runs": comparisons,
+    }
+
+
+def _load(location: str) -> tuple[dict[str, Any], list[Unit]]:
+    folder = RunFolder(location)
+    summary = folder.read("summary.json")
+    if summary is None:
+        raise InputError(f"{location} is not a finished run: it has no summary.json")
+    if folder.read(SCORES_FILE) is None:
+        raise InputError(f"{location} has no scores. Compare runs of `eval`, once they are judged.")
+    units = [Unit(**row.cells) for row in read_rows(f"{location}/{SCORES_FILE}", ())]
+    return json.loads(summary) | {"out": location}, units
+
+
+def _judge(summary: dict[str, Any]) -> list[str | None]:
+    return [(summary.get("judge") or {}).get(key) for key in ("model", "prompt_sha256", "grades")]
+
+
+def _cost(summary: dict[str, Any]) -> dict[str, float]:
+    return {
+        "samples": summary["samples"],
+        **summary["usage"],
+        "seconds": summary["timings"]["run_seconds"],
+    }

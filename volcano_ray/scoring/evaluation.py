@@ -1,0 +1,123 @@
+"""From answers to a summary's scores, and the files that go with them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from volcano_ray.run_folder import RunFolder
+from volcano_ray.sample import Sample
+from volcano_ray.scoring import SCORES_FILE
+from volcano_ray.scoring import answers as answer_sets
+from volcano_ray.scoring.answers import ONLY, Outcomes
+from volcano_ray.scoring.statistics import Metrics, Unit, difference, intervals, measure
+from volcano_ray.scoring.task import Answers, Task, Verdicts, json_lines
+
+OPTIONAL_KEYS = ("initial", "loop_effect", "variant", "variants")
+Grader = Callable[[Answers], Verdicts]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: dict[str, Any]
+    units: list[Unit] | None  # None until the answers are judged
+    task: Task
+    samples: Sequence[Sample]
+    answers: Mapping[str, Answers]
+
+    def save(self, folder: RunFolder) -> dict[str, Any]:
+        """Writes the official answer files and each unit's score. Gives the summary's scores."""
+        files = {
+            "/".join(filter(None, ("official", variant, name))): content
+            for variant, answers in self.answers.items()
+            for name, content in self.task.export(self.samples, answers).items()
+        }
+        if self.units is not None:
+            files[SCORES_FILE] = json_lines(unit._asdict() for unit in self.units)
+        for name, content in files.items():
+            folder.write(name, [content])
+        return self.scores
+
+
+def evaluate(
+    task: Task,
+    samples: Sequence[Sample],
+    variants: Mapping[str, Outcomes],
+    grader: Grader | None = None,
+    *,
+    ablations: bool = False,
+) -> Evaluation:
+    """The headline scores are those of the first variant."""
+    given = {name: answer_sets.texts(outcomes) for name, outcomes in variants.items()}
+    if task.needs_judge and grader is None:
+        return Evaluation(
+            {"metrics": {}, "groups": {}, "official": None}, None, task, samples, given
+        )
+
+    def units(answers: Answers) -> list[Unit]:
+        return list(task.units(samples, answers, grader(answers) if grader else {}))
+
+    first = next(iter(variants.values()))
+    final = units(answer_sets.texts(first))
+    scores = _summarise(task.metrics, final)
+    if initial := answer_sets.initial_answers(first):
+        before = units(initial)
+        scores["initial"] = _summarise(task.metrics, before)
+        scores["loop_effect"] = paired(task.metrics, before, final)
+    compared = answer_sets.ablations(first) if ablations else given
+    if ONLY not in compared:
+        scored = {name: units(answers) for name, answers in compared.items()}
+        baseline = next(iter(scored.values()))
+        scores["variant"] = next(iter(variants)) or None
+        scores["variants"] = {
+            name: _summarise(task.metrics, each)
+            | {"against_first": paired(task.metrics, baseline, each)}
+            for name, each in scored.items()
+        }
+    others = [*scores.get("variants", {}).values(), scores.get("initial", scores)]
+    scores["most_unscored"] = max(each["unscored"] for each in (scores, *others))
+    return Evaluation(scores, final, task, samples, given)
+
+
+def paired(metrics: Metrics, before: Sequence[Unit], after: Sequence[Unit]) -> dict[str, Any]:
+    """Over the headline units that both have scored."""
+    earlier = {unit[:3]: unit for unit in before if unit.headline and unit.right is not None}
+    later = [unit for unit in after if unit[:3] in earlier and unit.right is not None]
+    if not later:
+        return {"compared": 0, "metrics": {}, "fixed": 0, "broken": 0}
+    return {
+        "compared": len(later),
+        **difference(metrics, [earlier[unit[:3]] for unit in later], later),
+    }
+
+
+def _summarise(metrics: Metrics, units: Sequence[Unit]) -> dict[str, Any]:
+    groups: dict[str, list[Unit]] = defaultdict(list)
+    for unit in units:
+        for group in unit.groups:
+            groups[group].append(unit)
+    overall = [unit for unit in units if unit.headline]
+    is_official = bool(units) and all(unit.official is not None for unit in units)
+
+    def ours(some: Sequence[Unit]) -> dict[str, float]:
+        return measure(metrics, (unit.counts for unit in some))
+
+    def official(some: Sequence[Unit]) -> dict[str, float]:
+        return measure(metrics, (unit.official or {} for unit in some))
+
+    return {
+        "metrics": ours(overall),
+        "intervals": intervals(metrics, overall) if overall else {},
+        "groups": {name: ours(each) for name, each in groups.items()},
+        "group_intervals": {name: intervals(metrics, each) for name, each in groups.items()},
+        "official": official(overall) if is_official else None,
+        "official_groups": {n: official(each) for n, each in groups.items()}
+        if is_official
+        else None,
+        **{
+            name: int(sum(unit.counts.get(name, 0) for unit in units))
+            for name in ("missing", "unreadable", "unscored")
+        },
+    }

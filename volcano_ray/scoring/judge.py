@@ -1,0 +1,192 @@
+"""A language model that grades answers. Each reply is saved, so that none is paid for twice."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from volcano_ray.chat import Conversation, Generator, Request, Sampling, Turn
+from volcano_ray.errors import InputError, SampleError
+from volcano_ray.run_folder import RunFolder
+from volcano_ray.sample import Sample
+from volcano_ray.scoring.statistics import Unit
+from volcano_ray.scoring.task import Answers, Task, Verdict, Verdicts
+from volcano_ray.settings import KEY_VARIABLE, ModelSettings
+
+JUDGE_KEY_VARIABLE = "JUDGE_API_KEY"
+_TEMPERATURES = (0.0, 0.5, 1.0)  # a reply with no grade is asked for again, a little warmer
+_MOST_TOKENS = 2048
+_PLACEHOLDER = re.compile(r"\{(\w*)\}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeSettings:
+    model: str
+    endpoint: str = "https://api.openai.com/v1"
+    prompt: Path | None = None
+    concurrency: int = 8
+    answering_endpoint: str | None = None  # of the model that is being judged
+
+
+class Judge:
+    def __init__(self, task: Task, settings: JudgeSettings) -> None:
+        if task.judge_prompt is None:
+            raise InputError("this task needs no judge: drop the --judge flags")
+        self._task, self._settings = task, settings
+        self._template = (
+            _read_template(settings.prompt, task) if settings.prompt else task.judge_prompt
+        )
+        self._remote = ModelSettings(
+            model=settings.model, endpoint=settings.endpoint, concurrency=settings.concurrency
+        )
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "model": self._settings.model,
+            "endpoint": self._settings.endpoint,
+            "prompt": str(self._settings.prompt or "built-in"),
+            "prompt_sha256": hashlib.sha256(self._template.encode()).hexdigest(),
+        }
+
+    def check_prompts(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            self.prompt(sample, "?")
+
+    def check_endpoint(self) -> None:
+        """One small call, so that a wrong key or name shows before the answers are made."""
+        try:
+            asyncio.run(self._call("Reply with the word OK.", 0.0))
+        except SampleError as error:
+            raise InputError(f"the judge does not work: {error}") from error
+
+    def prompt(self, sample: Sample, answer: str) -> str | None:
+        """An answer cannot leave its place: it is a JSON string in ours, and one line in others."""
+        fields = self._task.judge_fields(sample, answer)
+        if fields is None:
+            return None
+        if self._settings.prompt:
+            fields["answer"] = re.sub("#+", "#", " ".join(answer.split()).replace("|", "/"))
+        else:
+            fields = {name: _quoted(text) for name, text in fields.items()}
+        in_order, used = iter(fields), set()
+
+        def fill(found: re.Match[str]) -> str:
+            name = found[1] or next(in_order, "")
+            used.add(name)
+            return fields.get(name, found[0])
+
+        filled = _PLACEHOLDER.sub(fill, self._template)  # one pass: an answer's braces stay text
+        if unused := [name for name in fields if name not in used]:
+            raise InputError(
+                f"{self._settings.prompt} has no {{{unused[0]}}}. It needs {list(fields)}."
+            )
+        return filled
+
+    def grade(self, samples: Sequence[Sample], answers: Answers, store: RunFolder) -> Verdicts:
+        replies: dict[str, asyncio.Task[str]] = {}
+
+        async def verdict(sample: Sample, prompt: str) -> Verdict:
+            heard, value = [], None
+            for temperature in _TEMPERATURES:
+                asked = json.dumps(
+                    [self._settings.model, self._settings.endpoint, temperature, prompt]
+                )
+                name = f"judge/{hashlib.sha256(asked.encode()).hexdigest()[:32]}.json"
+                if name not in replies:
+                    replies[name] = asyncio.create_task(
+                        self._reply(name, prompt, temperature, store)
+                    )
+                try:
+                    heard.append(await replies[name])
+                except SampleError as error:
+                    logging.getLogger(__name__).warning("%s is unscored: %s", sample.id, error)
+                    break
+                if (value := self._task.read_verdict(sample, heard[-1])) is not None:
+                    break
+            return Verdict(value, tuple(heard), self._settings.prompt is not None)
+
+        async def everything() -> Verdicts:
+            # A blank answer is not judged: the rubrics would reward it for claiming nothing.
+            given = ((sample, answers.get(sample.id) or "") for sample in samples)
+            prompts = [(s, p) for s, text in given if text.strip() and (p := self.prompt(s, text))]
+            found = await asyncio.gather(*(verdict(*each) for each in prompts))
+            return {sample.id: each for (sample, _), each in zip(prompts, found, strict=True)}
+
+        return asyncio.run(everything())
+
+    async def _reply(self, name: str, prompt: str, temperature: float, store: RunFolder) -> str:
+        if saved := store.read(name):
+            return json.loads(saved)["reply"]
+        reply = await self._call(prompt, temperature)
+        record = {"model": self._settings.model, "prompt": prompt, "reply": reply}
+        store.write(name, [json.dumps(record, indent=2).encode()])
+        return reply
+
+    async def _call(self, prompt: str, temperature: float) -> str:
+        sampling = Sampling(max_new_tokens=_MOST_TOKENS, temperature=temperature)
+        request = Request((Conversation((Turn("user", prompt),)),), sampling)
+        return (await self._model.generate(request)).text
+
+    @cached_property
+    def _model(self) -> Generator:
+        from volcano_ray.remote import RemoteModel
+
+        # The usual variable may hold the key of the answering model's provider.
+        is_another_s = self._settings.answering_endpoint not in (None, self._settings.endpoint)
+        has_own = is_another_s or JUDGE_KEY_VARIABLE in os.environ
+        return RemoteModel(
+            self._remote, key_variable=JUDGE_KEY_VARIABLE if has_own else KEY_VARIABLE
+        )
+
+
+def judged_unit(
+    sample: Sample,
+    groups: Sequence[str],
+    verdicts: Verdicts,
+    counts: Callable[[Any], dict[str, float]],
+    official_grade: Callable[[Verdict], Any] | None,
+    worst: Any,
+) -> Unit:
+    """A missing answer gets the worst grade and a failed judgement none. `counts` has `right`."""
+    verdict, official = verdicts.get(sample.id), None
+    any_verdict = verdict or next(iter(verdicts.values()), None)
+    if official_grade and any_verdict and any_verdict.is_official:
+        if verdict is None:
+            official = counts(worst)
+        elif verdict.replies:  # the official scripts call until they get one
+            official = counts(official_grade(verdict))
+    if verdict is None:
+        return Unit.of(sample, groups, False, counts(worst) | {"missing": 1}, official)
+    if verdict.value is None:
+        return Unit.of(sample, groups, None, {"unscored": 1}, official)
+    graded = counts(verdict.value)
+    return Unit.of(sample, groups, bool(graded["right"]), graded, official)
+
+
+def last_grade(reply: str, label: str, most: float) -> float | None:
+    """The number after the last `label`, through Markdown, unless it is too high or a range."""
+    number = r"(\d+(?:\.\d+)?)(?![\d.]* *(?:-|to|or) *\d)"
+    found = re.findall(rf"(?i)\b{label}[\s*_\"]*(?:[:=]|is)[\s*_\[(\"]*{number}", reply)
+    return float(found[-1]) if found and float(found[-1]) <= most else None
+
+
+def _quoted(text: str) -> str:
+    escaped = json.dumps(text, ensure_ascii=False)
+    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda c: f"\\u{ord(c[0]):04x}", escaped)
+
+
+def _read_template(path: Path, task: Task) -> str:
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the judge's prompt in {path}: {error}") from error
+    return text if _PLACEHOLDER.search(text) else text.rstrip("\n") + task.official_ending
