@@ -369,11 +369,14 @@ def test_the_default_model_without_a_gpu(smolvlm):
     assert re.fullmatch("[0-9a-f]{40}", pinned.revision)
 
 
-def test_only_the_needed_files_are_downloaded(formats, tmp_path):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_only_the_needed_files_are_downloaded_and_only_once(formats, tmp_path, is_mirror):
     model = formats.sharded(mm_vision_tower="openai/tower")["model"]
     for name in ("optimizer.pt", "training_args.bin", "README.md"):
         (model / name).write_text("not needed")
-    with serving_hub({"kaist-ai/volcano-7b": model, "openai/tower": tmp_path / "clip"}) as hub:
+    with serving_hub(
+        {"kaist-ai/volcano-7b": model, "openai/tower": tmp_path / "clip"}, is_mirror
+    ) as hub:
         script = (
             "from volcano_ray import *; from volcano_ray.models.identity import pin\n"
             "print(Replica(pin(ModelSettings(), has_gpu=True).model, device='cpu').default_mode)"
@@ -386,7 +389,11 @@ def test_only_the_needed_files_are_downloaded(formats, tmp_path):
         done = subprocess.run(
             [sys.executable, "-c", script], env=environment, capture_output=True, text=True
         )
-    assert done.stdout == "volcano+rvd\n", done.stderr
+        assert done.stdout == "volcano+rvd\n", done.stderr
+        if is_mirror:  # whose 404s are not cached
+            hub.asked = 0
+            subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+            assert hub.asked == 0
     assert sorted(hub.downloads) == [
         "kaist-ai/volcano-7b/config.json",
         "kaist-ai/volcano-7b/pytorch_model-00001-of-00002.bin",

@@ -33,15 +33,17 @@ def serving(handler, **state):
         server.server_close()
 
 
-def serving_hub(repositories):
+def serving_hub(repositories, is_mirror):
     class Hub(Handler):
         def do_GET(self):
+            self.server.asked += 1
             name, _, rest = self.path[1:].partition("/resolve/")
             if name not in repositories:
                 return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
             file, commit = repositories[name] / rest.partition("/")[2], {"X-Repo-Commit": "a" * 40}
             if not file.is_file():
-                return self.reply(404, headers=commit | {"X-Error-Code": "EntryNotFound"})
+                named = commit | {"X-Error-Code": "EntryNotFound"}
+                return self.reply(404, headers=() if is_mirror else named)
             if self.command == "GET":
                 self.server.downloads.append(f"{name}/{file.name}")
             body = file.read_bytes()
@@ -49,7 +51,7 @@ def serving_hub(repositories):
 
         do_HEAD = do_GET
 
-    return serving(Hub, downloads=[])
+    return serving(Hub, downloads=[], asked=0)
 
 
 def serving_chat(respond):

@@ -8,8 +8,8 @@ from typing import Any
 
 from volcano_ray.errors import InputError
 from volcano_ray.models.identity import recorded_base
-from volcano_ray.models.repository import Repository, read_json
-from volcano_ray.models.weights import WEIGHT_FILES, Weights
+from volcano_ray.models.repository import WEIGHT_FILES, Repository, read_json
+from volcano_ray.models.weights import Weights
 from volcano_ray.settings import ModelSettings
 
 _LLAMA_KEYS = (
@@ -43,7 +43,7 @@ class Checkpoint:
 def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     model = Repository(str(settings.model), settings.revision)
     model.require("config.json", "adapter_config.json")
-    if adapter := model.json("adapter_config.json"):
+    if adapter := model.adapter_config():
         return _with_adapter(model, adapter, settings)
     config = read_json(model.require("config.json"))
     if "mm_vision_tower" in config:

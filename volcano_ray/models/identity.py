@@ -29,7 +29,7 @@ def pin(settings: ModelSettings, *, has_gpu: bool) -> ModelSettings:
 
 def recorded_base(model: Repository) -> str | None:
     """A PEFT adapter's own record of its base. LLaVA's LoRAs hold a path of their authors'."""
-    adapter = model.json("adapter_config.json")
+    adapter = model.adapter_config()
     if not adapter or "mm_vision_tower" in (model.json("config.json") or {}):
         return None
     try:

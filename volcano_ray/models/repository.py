@@ -11,6 +11,13 @@ from typing import Any
 
 from volcano_ray.errors import InputError
 
+WEIGHT_FILES = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
+
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MODEL_FILES = (".json", ".model", ".bin", ".safetensors")
 
@@ -63,7 +70,8 @@ class Repository:
                 f"cannot reach the Hugging Face hub for {wanted} of {self.name}, and it is not in "
                 "the cache. Connect once to download it, or give the model as a folder."
             )
-        raise InputError(f"{self.name} has no {wanted}")
+        where = "" if self.folder else " on the hub, or is not there at all"
+        raise InputError(f"{self.name} has no {wanted}{where}")
 
     def optional(self, name: str) -> Path | None:
         """None only if the file is known not to exist."""
@@ -74,6 +82,15 @@ class Repository:
     def json(self, name: str) -> dict[str, Any] | None:
         path = self.find(name)
         return read_json(path) if path else None
+
+    def adapter_config(self) -> dict[str, Any] | None:
+        """The hub is not asked about a model whose own weights are cached."""
+        if not self.folder:
+            cached = self._cached(("adapter_config.json", *WEIGHT_FILES))
+            has_adapter, *has_weights = (isinstance(path, str) for path in cached.values())
+            if any(has_weights) and not has_adapter:
+                return None
+        return self.json("adapter_config.json")
 
     def revision(self) -> str:
         """The hub's commit, or a fingerprint of a folder's model files."""
@@ -95,8 +112,10 @@ class Repository:
             return None
         try:
             return hf_hub_download(self.name, name, revision=self._revision)
-        except errors.LocalEntryNotFoundError:
-            self._unreachable = True
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror's 404 lacks the header by which the client knows a missing file.
+            response = getattr(error.__cause__, "response", None)
+            self._unreachable = getattr(response, "status_code", None) != 404
         except errors.EntryNotFoundError:
             pass
         except errors.HfHubHTTPError as error:

@@ -14,14 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from volcano_ray.errors import InputError
-from volcano_ray.models.repository import Repository, read_json
-
-WEIGHT_FILES = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-)
+from volcano_ray.models.repository import WEIGHT_FILES, Repository, read_json
 
 _RENAMES = [
     (re.compile(pattern), name)
