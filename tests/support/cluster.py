@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -55,6 +56,8 @@ class Head:
 
     def start(self, *command, cwd=ROOT, **variables):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        # Tests that run in the background would pass on their deafness to Ctrl-C.
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         return subprocess.Popen(
             list(map(str, command)), env=self.variables | variables, cwd=cwd, **options
         )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,6 +31,11 @@ def plain(text: str, style: str = "") -> Text:
     return Text(_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), style)
 
 
+def reserve_output() -> None:
+    """From now on, what others print goes to standard error. Ray prints warnings until it exits."""
+    output.file, sys.stdout = output.file, sys.stderr
+
+
 def note(text: str) -> None:
     notes.print(plain(text), soft_wrap=True)
 
@@ -39,7 +45,7 @@ def complain(text: str) -> None:
 
 
 def emit_json(value: Mapping[str, Any]) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2), file=output.file, flush=True)
 
 
 def announce(model: ModelSettings, method: MethodSettings | None) -> None:

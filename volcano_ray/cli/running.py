@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -31,8 +29,8 @@ def run_batch(
     from volcano_ray.cli.progress import Progress
 
     names_mode = "mode" not in questions.samples[0].overrides
-    # Ray prints some of its warnings on standard output, which is for the results.
-    with redirect_stdout(sys.stderr), Progress(names_mode=names_mode) as progress:
+    printing.reserve_output()
+    with Progress(names_mode=names_mode) as progress:
         try:
             model = chosen.model()
             return run(

@@ -54,12 +54,7 @@ class Repository:
         cached = self._cached(names).values()
         if any(isinstance(path, str) for path in cached):
             return True
-        from huggingface_hub import file_exists
-
-        try:
-            return any(file_exists(self.name, name, revision=self._revision) for name in names)
-        except Exception:  # out of reach: `require` says so when a file is needed
-            return False
+        return any(map(self._is_on_hub, names))
 
     def require(self, *names: str) -> Path:
         if found := self.find(*names):
@@ -105,6 +100,15 @@ class Repository:
 
         return {n: try_to_load_from_cache(self.name, n, revision=self._revision) for n in names}
 
+    def _is_on_hub(self, name: str) -> bool:
+        from huggingface_hub import file_exists
+
+        try:
+            return not self._unreachable and file_exists(self.name, name, revision=self._revision)
+        except Exception as error:  # if it is out of reach, `require` says so for a needed file
+            self._unreachable = not _is_not_found(error)
+            return False
+
     def _download(self, name: str) -> str | None:
         from huggingface_hub import errors, hf_hub_download
 
@@ -113,9 +117,7 @@ class Repository:
         try:
             return hf_hub_download(self.name, name, revision=self._revision)
         except errors.LocalEntryNotFoundError as error:
-            # A mirror's 404 lacks the header by which the client knows a missing file.
-            response = getattr(error.__cause__, "response", None)
-            self._unreachable = getattr(response, "status_code", None) != 404
+            self._unreachable = not _is_not_found(error.__cause__)
         except errors.EntryNotFoundError:
             pass
         except errors.HfHubHTTPError as error:
@@ -124,6 +126,11 @@ class Repository:
                 f"{error.response.status_code}). Check the name; a gated model needs HF_TOKEN."
             ) from error
         return None
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    """A mirror's 404 lacks the header by which the hub's client knows a missing file."""
+    return getattr(getattr(error, "response", None), "status_code", None) == 404
 
 
 def read_json(path: Path) -> dict[str, Any]:
