@@ -48,11 +48,13 @@ def test_random_traffic_on_a_small_pool_changes_no_answer(toy_folder):
             f"w{draw.randrange(5)} " * draw.randrange(1, 20),
         )
         if draw.random() < 0.7:
-            return Request((chat(image, question),), Sampling(max_new_tokens=draw.randrange(1, 90)))
+            return Request(
+                (chat(image, question),), Sampling(max_new_tokens=draw.randrange(1, 400))
+            )
         contexts = chat(image, "Hi", "A dog", question), chat(image, question), chat(None, question)
-        return fixed(draw.randrange(1, 90), *contexts, blend=AdaptiveBlend(2))
+        return fixed(draw.randrange(1, 150), *contexts, blend=AdaptiveBlend(2))
 
-    requests, results = [request() for _ in range(1500)], {}
+    requests, results = [request() for _ in range(300)], {}
     waiting = iter(enumerate(requests))
 
     async def client():
