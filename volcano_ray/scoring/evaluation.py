@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from volcano_ray.run_folder import RunFolder
@@ -13,7 +14,7 @@ from volcano_ray.scoring import SCORES_FILE
 from volcano_ray.scoring import answers as answer_sets
 from volcano_ray.scoring.answers import ONLY, Outcomes
 from volcano_ray.scoring.statistics import Metrics, Unit, difference, intervals, measure
-from volcano_ray.scoring.task import Answers, Task, Verdicts, json_lines
+from volcano_ray.scoring.task import Answers, Id, Task, Verdicts, json_lines
 
 OPTIONAL_KEYS = ("initial", "loop_effect", "variant", "variants")
 Grader = Callable[[Answers], Verdicts]
@@ -52,12 +53,15 @@ def evaluate(
     """The headline scores are those of the first variant."""
     given = {name: answer_sets.texts(outcomes) for name, outcomes in variants.items()}
     if task.needs_judge and grader is None:
-        return Evaluation(
-            {"metrics": {}, "groups": {}, "official": None}, None, task, samples, given
-        )
+        return Evaluation({}, None, task, samples, given)
+
+    @cache  # the final and the initial answers come again among the variants
+    def score_once(items: tuple[tuple[Id, str | None], ...]) -> list[Unit]:
+        answers = dict(items)
+        return list(task.units(samples, answers, grader(answers) if grader else {}))
 
     def units(answers: Answers) -> list[Unit]:
-        return list(task.units(samples, answers, grader(answers) if grader else {}))
+        return score_once(tuple(answers.items()))
 
     first = next(iter(variants.values()))
     final = units(answer_sets.texts(first))
