@@ -13,7 +13,8 @@ import numpy as np
 import PIL.Image
 from workloads import Question
 
-INSTRUCTION = "Answer the question using a single word or phrase."
+from volcano_ray.phrases import DESCRIBE, SHORT_ANSWER, is_there
+
 THINGS = (
     "person, car, chair, dining table, cup, bottle, bowl, handbag, truck, bench, backpack, book, "
     "sink, clock, dog, cat, knife, couch, bus, umbrella, tie, bed, train, vase, spoon, laptop"
@@ -50,9 +51,8 @@ def for_photos(workload: str, photos: list[str]) -> list[Question]:
     if workload == "pope-loop":
         return [each for index, photo in enumerate(photos) for each in _like_pope(index, photo)]
     if workload == "snowball":
-        first = "Please describe the given image in detail."
         return [
-            Question(photo, _is_there(thing), history=(first, DESCRIPTION.format(thing=thing)))
+            Question(photo, _is_there(thing), history=(DESCRIBE, DESCRIPTION.format(thing=thing)))
             for photo, thing in zip(photos, cycle(THINGS))
         ]
     return list(map(Question, photos, cycle(OPEN_QUESTIONS), cycle(_ROUNDS)))
@@ -79,7 +79,7 @@ def from_files(workload: str, data: str | None, images: str, count: int) -> list
 
 
 def _is_there(thing: str) -> str:
-    return f"Is there {'an' if thing[0] in 'aeiou' else 'a'} {thing} in the image?\n{INSTRUCTION}"
+    return f"{is_there(thing)}\n{SHORT_ANSWER}"
 
 
 def _like_pope(index: int, photo: str) -> list[Question]:

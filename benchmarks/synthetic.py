@@ -13,6 +13,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForImageTextToText, LlavaConfig
 
+from volcano_ray.phrases import SHORT_ANSWER
 from volcano_ray.stage_prompts import StagePrompts
 
 _TEXT_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
@@ -69,7 +70,7 @@ def random_llava(config: Any, device: str = "cpu", dtype: torch.dtype = torch.fl
 
 def write_processor(folder: Path, config: Any) -> None:
     """Each id is a word, so generated text takes as many tokens when it comes back in a prompt."""
-    texts = [_PROMPT_WORDS, questions.INSTRUCTION, questions.DESCRIPTION, *astuple(StagePrompts())]
+    texts = [_PROMPT_WORDS, SHORT_ANSWER, questions.DESCRIPTION, *astuple(StagePrompts())]
     texts += [*questions.THINGS, *questions.OPEN_QUESTIONS]
     known = re.findall(_PIECE, "▁".join(["", *texts]).replace(" ", "▁"))
     words = list(dict.fromkeys(["<unk>", "<s>", "</s>", "▁", *known]))

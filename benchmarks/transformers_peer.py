@@ -61,7 +61,7 @@ class TransformersPeer:
 
     @torch.inference_mode()
     def _complete(self, requests: Sequence[Request]) -> list[Completion]:
-        sampling, stops, shape = requests[0].sampling, self._family.stop_ids, self._family.shape
+        sampling, stops, shape = requests[0].sampling, [self._family.end_id], self._family.shape
         inputs = [
             self._inputs(chats) for chats in zip(*(r.contexts for r in requests), strict=True)
         ]
@@ -87,7 +87,7 @@ class TransformersPeer:
     def _decode_blended(self, inputs: list[dict[str, Any]], request: Request) -> Tensor:
         """One cached forward pass for each context and token, since `generate` cannot blend."""
         assert request.blend
-        stops = torch.tensor(list(self._family.stop_ids), device=self._model.device)
+        stops = torch.tensor([self._family.end_id], device=self._model.device)
         chosen: list[Tensor] = []
         while len(chosen) < request.sampling.max_new_tokens:
             outputs = []

@@ -1,4 +1,7 @@
+import json
 import os
+import re
+import shutil
 
 import pytest
 import synthetic
@@ -48,3 +51,23 @@ def toy_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy(toy_folder):
     return Replica(toy_folder, dtype="float32", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def hostile_folder(toy_folder, tmp_path_factory):
+    """The toy, with scripts for words."""
+    folder = shutil.copytree(toy_folder, tmp_path_factory.mktemp("hostile") / "model")
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    spec["model"]["vocab"] = {
+        re.sub(r"^▁w(\d+)$", r"▁<script>ran=\1</script>", word): id
+        for word, id in spec["model"]["vocab"].items()
+    }
+    pattern = spec["pre_tokenizer"]["pretokenizers"][1]["pattern"]
+    pattern["Regex"] = rf"▁<script>ran=\d+</script>|{pattern['Regex']}"
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hostile(hostile_folder):
+    return Replica(hostile_folder, dtype="float32", device="cpu")

@@ -8,13 +8,12 @@ import sys
 import threading
 from collections import Counter
 
-import psutil
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
 from safetensors.torch import load_file, save_file
 
-from tests.support.cluster import answers_in, ray_head, wait_until
+from tests.support.cluster import answers_in, processes_named, ray_head, wait_until
 from tests.support.data import ROOT, photo, shared
 from tests.support.servers import Handler, serving, serving_chat
 
@@ -146,9 +145,8 @@ def test_a_killed_actor_s_work_is_done_again(head, tmp_path):
 
     def respond(body, number):
         if number == 5:
-            for process in psutil.Process(head.process.pid).children(recursive=True):
-                if process.status() != psutil.STATUS_ZOMBIE and "MapWorker" in process.cmdline()[0]:
-                    process.kill()
+            for process in processes_named("MapWorker", head.process):
+                process.kill()
         return echo(body, number)
 
     with serving_chat(respond) as server:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -95,6 +95,7 @@ class Sampling:
     seed: int = 0
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to give beside each token's own
+    stop: tuple[str, ...] = ()  # texts that end the completion, and are left out of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +138,11 @@ class Generator(Protocol):
 class Answer:
     text: str
     trace: dict[str, Any]
+    completion: Completion | None = field(default=None, compare=False, repr=False)  # of `text`
+
+
+def before_stop(text: str, stops: Iterable[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
 def derive_seed(seed: int, conversation: Conversation, *purpose: object) -> int:

@@ -11,8 +11,10 @@ from typing import Any
 from volcano_ray.choices import read_yes_no
 from volcano_ray.inputs import built_in
 from volcano_ray.inputs.questions import Questions
+from volcano_ray.phrases import SHORT_ANSWER
+from volcano_ray.run_folder import RunFolder, json_line
 from volcano_ray.sample import Outcome, Sample
-from volcano_ray.tasks.pope.question_files import INSTRUCTION
+from volcano_ray.scoring import CASES_FILE
 
 LOOP_PHOTO, LOOP_QUESTION = "coffee", "What is next to the cup?"
 # Each setting's mode, and whether the false history comes first.
@@ -32,16 +34,20 @@ def questions() -> Questions:
         columns = {"image": case.photo, "question": case.question, "label": case.label}
         columns["claim"] = built_in.false_claim(case.thing, case.is_there)
         for setting, (mode, misled) in SETTINGS.items():
-            row = {"image": case.image, "question": f"{case.question}\n{INSTRUCTION}"}
+            row = {"image": case.image, "question": f"{case.question}\n{SHORT_ANSWER}"}
             row["history"] = built_in.false_history(case.thing, case.is_there) if misled else None
             add(f"{case.photo}-{case.thing}-{setting}", mode, row, columns | {"setting": setting})
     return found
 
 
-def score(samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    right = defaultdict(list)
+def score(
+    samples: Sequence[Sample], outcomes: Sequence[Outcome], folder: RunFolder
+) -> dict[str, Any]:
+    right, cases = defaultdict(list), []
     for sample, outcome in zip(samples[1:], outcomes[1:], strict=True):
-        said = read_yes_no(outcome.answer)
-        right[sample.columns["setting"]].append(said == sample.columns["label"])
+        setting = sample.columns["setting"]
+        right[setting].append(read_yes_no(outcome.answer) == sample.columns["label"])
+        cases.append({"id": sample.id, "groups": [setting], "right": right[setting][-1:]})
+    folder.write(CASES_FILE, map(json_line, cases))
     groups = {setting: {"accuracy": fmean(each)} for setting, each in right.items()}
-    return {"metrics": groups["rvd"], "groups": groups, "official": None}
+    return {"metrics": groups["rvd"], "groups": groups, "official": None, "variant": "rvd"}

@@ -11,3 +11,17 @@ class InputError(VolcanoError, ValueError):
 
 class SampleError(VolcanoError):
     """One question cannot be answered. In a batch it fails that row alone."""
+
+
+class EmptyReply(SampleError):
+    """An endpoint said nothing, as it does when it refuses."""
+
+
+class TooLong(SampleError):
+    """A prompt does not fit the model's context."""
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(
+        f'{what} needs the `{extra}` extra. In the checkout: pip install ".[{extra}]"'
+    )

@@ -58,12 +58,17 @@ def _read(location: str, limit: int) -> bytes:
         return file.read(limit)
 
 
-def decode(image: Image) -> PIL.Image.Image:
-    """Upright 8-bit RGB: the first frame, with transparency laid over white."""
+def decode(image: Image, enough: int | None = None) -> PIL.Image.Image:
+    """Upright 8-bit RGB: the first frame, with transparency laid over white.
+
+    A JPEG is decoded faster at a fraction of its size, if sides of `enough` pixels will do.
+    """
     try:
         picture = PIL.Image.open(io.BytesIO(image.data))
         if picture.width * picture.height > MAX_PIXELS:
             raise InputError(f"{picture.width}x{picture.height} is over {MAX_PIXELS:,} pixels")
+        if enough:
+            picture.draft(None, (enough, enough))
         return _as_seen(picture)
     except PIL.UnidentifiedImageError as error:
         raise SampleError(f"cannot decode image {image.name}: not an image file") from error

@@ -13,7 +13,7 @@ from typing import Any
 import openai
 
 from volcano_ray.chat import Completion, Conversation, Image, Request
-from volcano_ray.errors import InputError, SampleError, VolcanoError
+from volcano_ray.errors import EmptyReply, InputError, SampleError, VolcanoError
 from volcano_ray.images import decode
 from volcano_ray.settings import KEY_VARIABLE, ModelSettings
 
@@ -49,6 +49,8 @@ class RemoteModel:
     async def generate(self, request: Request) -> Completion:
         if request.blend is not None:
             raise InputError("an endpoint gives no logits to blend")
+        if request.sampling.stop or request.sampling.logprobs is not None:
+            raise InputError("`stop` and `logprobs` are for a local model")
         return await asyncio.wrap_future(self._threads.submit(self._complete, request))
 
     def _complete(self, request: Request) -> Completion:
@@ -64,7 +66,7 @@ class RemoteModel:
                     prompt_tokens=(usage and usage.prompt_tokens) or 0,
                     new_tokens=(usage and usage.completion_tokens) or 0,
                 )
-        raise SampleError(f"the endpoint gave an empty reply {_TRIES_WHEN_EMPTY} times")
+        raise EmptyReply(f"the endpoint gave an empty reply {_TRIES_WHEN_EMPTY} times")
 
     def _call(self, request: Request) -> Any:
         if self._fault:  # so that the calls still queued send nothing

@@ -1,4 +1,4 @@
-"""One model, answering questions. Ray Data hosts one in each actor."""
+"""One model, answering questions. Ray Data and Ray Serve host one in each actor."""
 
 from __future__ import annotations
 
@@ -64,18 +64,23 @@ class Replica:
         *,
         priority: int = 0,
         on_token: Callable[[str, Token], None] | None = None,
+        stop: Sequence[str] = (),
+        logprobs: int | None = None,
     ) -> Answer:
-        """`on_token` gets each stage's name and tokens as they are made."""
+        """`on_token` gets each stage's name and tokens as they are made.
+
+        `stop` and `logprobs` apply to the stages that write an answer, on a local model.
+        """
         settings = settings or MethodSettings()
         mode = settings.mode or self.default_mode
         if self.settings.endpoint:
             check_runs_remotely(mode)
         if conversation.system is None:
             conversation = replace(conversation, system=settings.system)
-        calls = _Calls(self.generator, priority, on_token)
+        calls = _Calls(self.generator, priority, on_token, tuple(stop), logprobs)
         answer = await METHODS[mode](calls, conversation, settings)
         trace = {"mode": mode, **answer.trace, "truncated": calls.truncated, "usage": calls.usage}
-        return Answer(answer.text, trace)
+        return Answer(answer.text, trace, calls.candidates[answer.text])
 
     async def answer_samples(
         self, samples: Sequence[Sample], settings: MethodSettings
@@ -112,6 +117,9 @@ class _Calls:
     generator: Generator
     priority: int
     on_token: Callable[[str, Token], None] | None
+    stop: tuple[str, ...]
+    logprobs: int | None
+    candidates: dict[str, Completion] = field(default_factory=dict)  # by their text
     asked_at: float = field(default_factory=time.monotonic)
     truncated: list[str] = field(default_factory=list)
     usage: dict[str, int] = field(
@@ -121,12 +129,18 @@ class _Calls:
     async def generate(self, request: Request) -> Completion:
         on_token = partial(self.on_token, request.stage) if self.on_token else None
         placed = replace(request, priority=self.priority, asked_at=self.asked_at, on_token=on_token)
+        is_candidate = request.stage in ("answer", "revise")
+        if is_candidate and (self.stop or self.logprobs is not None):
+            sampling = replace(request.sampling, stop=self.stop, logprobs=self.logprobs)
+            placed = replace(placed, sampling=sampling)
         try:
             completion = await self.generator.generate(placed)
         except SampleError as error:
             if request.stage == "answer":
                 raise
-            raise SampleError(f"in the {request.stage} stage, {error}") from error
+            raise type(error)(f"in the {request.stage} stage, {error}") from error
+        if is_candidate:
+            self.candidates.setdefault(completion.text, completion)
         self.usage["calls"] += 1
         self.usage["prompt_tokens"] += completion.prompt_tokens
         self.usage["new_tokens"] += completion.new_tokens

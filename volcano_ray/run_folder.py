@@ -7,9 +7,11 @@ import fcntl
 import json
 import math
 import os
+import threading
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import pyarrow as pa
@@ -20,25 +22,29 @@ from volcano_ray.errors import InputError, VolcanoError
 from volcano_ray.sample import Outcome, Sample, carried_name
 
 FORMAT = 1
-_MANIFEST = "run.json"
+MANIFEST = "run.json"
+_LEASE, _LEASE_SECONDS = ".lock", 60
 
 
 class RunFolder:
-    def __init__(self, location: str) -> None:
-        self.location = location
+    def __init__(self, location: str, kind: str = "run") -> None:
+        """`kind` is "run", "build" or "training". One kind is never written over another."""
+        self.location, self._kind = location, kind
         self._filesystem, self._path = storage.resolve(location)
         self._is_local = isinstance(self._filesystem, fs.LocalFileSystem)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Creates the folder, and keeps other runs out of it where the filesystem can."""
+        """Creates the folder, and keeps other runs out of it."""
         try:
             self._filesystem.create_dir(self._path)
         except OSError as error:
             raise InputError(f"cannot create the run folder {self.location}: {error}") from error
         if not self._is_local:
-            yield
+            with self._leased():
+                yield
             return
+        lease: AbstractContextManager[None] = nullcontext()
         handle = os.open(self._path, os.O_RDONLY)
         try:
             try:
@@ -46,10 +52,41 @@ class RunFolder:
             except BlockingIOError as error:
                 raise InputError(f"another run is writing to {self.location}") from error
             except OSError:
-                pass  # some network filesystems have no locks
-            yield
+                lease = self._leased()  # some network filesystems have no locks
+            with lease:
+                yield
         finally:
             os.close(handle)
+
+    @contextmanager
+    def _leased(self) -> Iterator[None]:
+        """A file that its holder renews. That of a killed run lapses."""
+        self.manifest()  # a folder that is not ours gets no file of ours
+        held = self._filesystem.get_file_info(f"{self._path}/{_LEASE}")
+        is_held = held.is_file and time.time() - held.mtime.timestamp() < _LEASE_SECONDS
+        mine, released = uuid.uuid4().hex.encode(), threading.Event()
+        if not is_held:
+            self.write(_LEASE, [mine])
+            time.sleep(1)  # of two that start together, the later write stands
+        if is_held or self.read(_LEASE) != mine:
+            raise InputError(
+                f"another run is writing to {self.location}, or was killed in the last "
+                f"{_LEASE_SECONDS} seconds"
+            )
+
+        def renew() -> None:
+            while not released.wait(_LEASE_SECONDS / 4):
+                with suppress(VolcanoError):
+                    self.write(_LEASE, [mine])
+
+        (renewing := threading.Thread(target=renew, daemon=True)).start()
+        try:
+            yield
+        finally:
+            released.set()
+            renewing.join()
+            with suppress(OSError, VolcanoError):
+                self.remove(_LEASE)
 
     def manifest(self) -> dict[str, Any] | None:
         """None for an empty folder."""
@@ -57,12 +94,14 @@ class RunFolder:
         if all(info.base_name.startswith(".") for info in found):
             return None
         try:
-            manifest = json.loads(self.read(_MANIFEST) or "")
+            manifest = json.loads(self.read(MANIFEST) or "")
         except ValueError:
-            manifest = None
-        if not isinstance(manifest, dict) or manifest.get("tool") != "volcano-ray":
+            manifest = {}
+        is_ours = isinstance(manifest, dict) and manifest.get("tool") == "volcano-ray"
+        if not is_ours or manifest.get("kind", "run") != self._kind:
             raise InputError(
-                f"{self.location} holds files and is not a run folder: choose another --out"
+                f"{self.location} holds files and is not a {self._kind} folder: "
+                "choose another --out"
             )
         if manifest["format"] > FORMAT:
             raise InputError(
@@ -71,7 +110,8 @@ class RunFolder:
         return manifest
 
     def write_manifest(self, manifest: Mapping[str, Any]) -> None:
-        self.write(_MANIFEST, [_json({"tool": "volcano-ray", "format": FORMAT, **manifest})])
+        marks = {"tool": "volcano-ray", "format": FORMAT, "kind": self._kind}
+        self.write(MANIFEST, [_json({**marks, **manifest})])
 
     def progress(self) -> tuple[dict[int, Outcome], float]:
         """The answered rows, and the seconds spent. Failed rows and damaged parts are left out."""
@@ -115,9 +155,14 @@ class RunFolder:
         def line(sample: Sample, outcome: Outcome) -> bytes:
             carried = {carried_name(n, sample.columns): v for n, v in sample.columns.items()}
             result = {"answer": outcome.answer, "error": outcome.error, "trace": outcome.trace}
-            return _json({"id": sample.id, **_plain(carried), **result}, indent=None)
+            return json_line({"id": sample.id, **_plain(carried), **result})
 
         self.write("answers.jsonl", map(line, samples, outcomes))
+
+    def summary(self) -> dict[str, Any]:
+        if saved := self.read("summary.json"):
+            return json.loads(saved) | {"out": self.location}
+        raise InputError(f"{self.location} is not a finished run: it has no summary.json")
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write("summary.json", [_json(summary)])
@@ -132,13 +177,15 @@ class RunFolder:
             raise VolcanoError(f"cannot read {self.location}/{name}: {error}") from error
 
     def remove(self, name: str) -> None:
-        if storage.exists(f"{self.location}/{name}"):
+        if storage.is_folder(f"{self.location}/{name}"):
+            self._filesystem.delete_dir(f"{self._path}/{name}")
+        elif storage.exists(f"{self.location}/{name}"):
             self._filesystem.delete_file(f"{self._path}/{name}")
 
     def write(self, name: str, chunks: Iterable[bytes | pa.Buffer]) -> None:
         """Whole or not at all. Object stores are so already; a local file is renamed into place."""
         path = f"{self._path}/{name}"
-        draft = f"{self._path}/.draft-{os.getpid()}" if self._is_local else path
+        draft = f"{self._path}/.draft-{uuid.uuid4().hex}" if self._is_local else path
         try:
             self._filesystem.create_dir(os.path.dirname(path))
             with self._filesystem.open_output_stream(draft, buffer_size=2**20) as file:
@@ -147,6 +194,9 @@ class RunFolder:
             if self._is_local:
                 os.replace(draft, path)
         except OSError as error:
+            if self._is_local:
+                with suppress(OSError):
+                    os.remove(draft)
             raise VolcanoError(f"cannot write {self.location}/{name}: {error}") from error
 
 
@@ -157,6 +207,10 @@ def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:
         "error": pa.array([each.error for each in outcomes], pa.string()),
         "trace": pa.array(traces, pa.string()),
     }
+
+
+def json_line(value: object) -> bytes:
+    return _json(value, indent=None)
 
 
 def _json(value: object, indent: int | None = 2) -> bytes:

@@ -109,7 +109,7 @@ def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], str | None]:
     first = next(index for index, message in enumerate(messages) if message.role == "user")
     image = row.get("image")
     left_blank = isinstance(image, str) and not image and _entries(row, "messages")
-    images = _images(None if left_blank else image) + messages[first].images
+    images = image_sources(None if left_blank else image) + messages[first].images
     messages[first] = replace(messages[first], images=images)
     return tuple(messages), "\n".join(system) if system else None
 
@@ -130,7 +130,7 @@ def _entries(row: Mapping[str, Any], column: str) -> Sequence[Mapping[str, Any]]
 
 def _content(content: Any) -> tuple[str, tuple[ImageSource, ...]]:
     if isinstance(content, str):
-        return _text(content), ()
+        return valid_text(content), ()
     if not isinstance(content, list | tuple):
         raise InputError(f"a question or message must be text, not {content!r:.60}")
     texts: list[str] = []
@@ -138,15 +138,15 @@ def _content(content: Any) -> tuple[str, tuple[ImageSource, ...]]:
     for part in content:
         match part:
             case {"type": "text", "text": str(text)}:
-                texts.append(_text(text))
+                texts.append(valid_text(text))
             case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
-                images.extend(_images(url))
+                images.extend(image_sources(url))
             case _:
                 raise InputError(f"a content part must be text or image_url, not {part!r:.60}")
     return "\n".join(texts), tuple(images)
 
 
-def _text(text: str) -> str:
+def valid_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -154,7 +154,7 @@ def _text(text: str) -> str:
     return text.replace("\r\n", "\n").strip()
 
 
-def _images(value: Any) -> tuple[ImageSource, ...]:
+def image_sources(value: Any) -> tuple[ImageSource, ...]:
     match value:
         case None:
             return ()
@@ -169,7 +169,7 @@ def _images(value: Any) -> tuple[ImageSource, ...]:
         case {"bytes": bytes(image) | str(image)} | {"path": str(image)}:  # Hugging Face's struct
             return (image,)
         case list() | tuple():
-            return tuple(image for each in value for image in _images(each))
+            return tuple(image for each in value for image in image_sources(each))
         case PIL.Image.Image():
             return (load_image(value),)
         case _ if getattr(value, "dtype", None) == "uint8":  # as ray.data.read_images gives

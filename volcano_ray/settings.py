@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 from urllib.parse import urlsplit
 
@@ -46,9 +47,9 @@ class ModelSettings:
         _check_choice("device", self.device, Device)
         _check_choice("template", self.template, Template)
         _check_choice("aspect", self.aspect, Aspect)
-        _check_range("kv_memory", self.kv_bytes, 1)
-        _check_range("threads", self.threads, 1)
-        _check_range("concurrency", self.concurrency, 1)
+        check_range("kv_memory", self.kv_bytes, 1)
+        check_range("threads", self.threads, 1)
+        check_range("concurrency", self.concurrency, 1)
         if self.endpoint is not None:
             self._check_endpoint(self.endpoint)
 
@@ -96,14 +97,14 @@ class MethodSettings:
     def __post_init__(self) -> None:
         _check_choice("mode", self.mode, Mode)
         _check_choice("decide", self.decide, DecideRule)
-        _check_range("max_new_tokens", self.max_new_tokens, 1)
-        _check_range("temperature", self.temperature, 0)
-        _check_range("top_p", self.top_p, 0, 1)
-        _check_range("beta", self.beta, 0)
-        _check_range("alpha", self.alpha, 0, 1)
-        _check_range("max_rounds", self.max_rounds, 0)
-        _check_range("noise_step", self.noise_step, 0, 999)
-        _check_range("contrast", self.contrast, 0)
+        check_range("max_new_tokens", self.max_new_tokens, 1)
+        check_range("temperature", self.temperature, 0)
+        check_range("top_p", self.top_p, 0, 1)
+        check_range("beta", self.beta, 0)
+        check_range("alpha", self.alpha, 0, 1)
+        check_range("max_rounds", self.max_rounds, 0)
+        check_range("noise_step", self.noise_step, 0, 999)
+        check_range("contrast", self.contrast, 0)
 
     @property
     def rounds(self) -> int:
@@ -111,6 +112,17 @@ class MethodSettings:
         if self.max_rounds is not None:
             return self.max_rounds
         return 1 if self.decide == "none" else 3
+
+
+def split_settings(given: Mapping[str, Any], *kinds: type) -> list[Any]:
+    """One object of each dataclass, from the keywords of them all."""
+    names = [{each.name for each in fields(kind)} for kind in kinds]
+    if unknown := set(given).difference(*names):
+        raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")
+    return [
+        kind(**{name: given[name] for name in own & set(given)})
+        for kind, own in zip(kinds, names, strict=True)
+    ]
 
 
 def flag(setting: str) -> str:
@@ -122,7 +134,7 @@ def _check_choice(name: str, value: str | None, choices: Any) -> None:
         raise InputError(f"{flag(name)} must be one of {', '.join(get_args(choices))}: {value!r}")
 
 
-def _check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
+def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
     if value is not None and not (math.isfinite(value) and low <= value <= high):
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
         raise InputError(f"{flag(name)} must be {bounds}, not {value}")

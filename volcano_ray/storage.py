@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from functools import cache
 
 import pyarrow as pa
 from pyarrow import fs
@@ -16,12 +18,26 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 
 def resolve(location: str) -> tuple[fs.FileSystem, str]:
-    if "://" not in location:
+    scheme, is_url, path = location.partition("://")
+    if not is_url:
         return fs.LocalFileSystem(), absolute(location)
+    # Locations are printed and saved with a run, and have names added to them.
+    if scheme == "s3" and re.match(r"[^/]*:.*@|.*\?\w+=", path):
+        raise InputError(
+            "an s3:// URL takes no key or options: set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY "
+            "and, for another server, AWS_ENDPOINT_URL"
+        )
     try:
+        if scheme in ("s3", "gs"):  # a key may hold spaces and signs that a URI cannot
+            return _bucket(f"{scheme}://{path.partition('/')[0]}"), path.rstrip("/")
         return fs.FileSystem.from_uri(location)
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"cannot open {location}: {error}") from error
+
+
+@cache  # each asks the service for its region
+def _bucket(url: str) -> fs.FileSystem:
+    return fs.FileSystem.from_uri(url)[0]
 
 
 def open_file(location: str) -> pa.NativeFile:
@@ -30,16 +46,27 @@ def open_file(location: str) -> pa.NativeFile:
 
 
 def exists(location: str) -> bool:
-    filesystem, path = resolve(location)
-    try:
-        return filesystem.get_file_info(path).type != fs.FileType.NotFound
-    except NotADirectoryError:
-        return False
+    return _kind(location) != fs.FileType.NotFound
 
 
 def is_folder(location: str) -> bool:
+    return _kind(location) == fs.FileType.Directory
+
+
+def _kind(location: str) -> fs.FileType:
     filesystem, path = resolve(location)
-    return filesystem.get_file_info(path).type == fs.FileType.Directory
+    try:
+        return filesystem.get_file_info(path).type
+    except NotADirectoryError:
+        return fs.FileType.NotFound
+    except OSError as error:
+        raise InputError(f"cannot open {location}: {error}") from error
+
+
+def copy_folder(local: str, location: str) -> None:
+    filesystem, path = resolve(location)
+    filesystem.create_dir(path)
+    fs.copy_files(local, path, destination_filesystem=filesystem)
 
 
 def list_files(folder: str, *, recursive: bool = False) -> list[str]:

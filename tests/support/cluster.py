@@ -9,9 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from huggingface_hub import constants
 
 from tests.support.data import ROOT
@@ -50,9 +51,27 @@ def wait_until(condition, what, seconds=120):
 
 
 class Head:
-    def __init__(self, home, variables, dashboard):
+    def __init__(self, home, variables, dashboard, address=None):
         self.home, self.variables, self.dashboard = home, variables, dashboard
-        self.process = None
+        self.address, self.process = address, None
+
+    @contextmanager
+    def node(self, *command, cwd=ROOT):
+        with tempfile.NamedTemporaryFile("w", dir=self.home) as log:
+            process = subprocess.Popen(command, env=self.variables, cwd=cwd, stdout=log, stderr=log)
+            try:
+                said = Path(log.name).read_text
+                wait_until(lambda: "--block" in said() or process.poll(), "Ray")
+                assert process.poll() is None, said()
+                yield process
+            finally:
+                process.terminate()
+                process.wait(60)
+
+    def worker_node(self, cpus, cwd=ROOT):
+        return self.node(
+            sys.executable, ROOT / "tests/support/node.py", self.address, str(cpus), cwd=cwd
+        )
 
     def start(self, *command, cwd=ROOT, **variables):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -82,34 +101,37 @@ class Head:
 
 
 @contextmanager
-def ray_head(*options):
+def ray_head(*options, port=None, **more_variables):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for Ray's socket paths
-        home, port = Path(folder), free_port()
+        home, gcs, port = Path(folder), port or free_port(), free_port()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         variables = environment(home) | STAY_LOCAL | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
         variables |= {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0", "PYTHONUNBUFFERED": "1"}
-        head = Head(home, variables, f"http://127.0.0.1:{port}")
-        ports = [f"--port={free_port()}", f"--dashboard-port={port}"]
-        ports += [
-            f"--dashboard-agent-listen-port={free_port()}",
+        head = Head(
+            home, variables | more_variables, f"http://127.0.0.1:{port}", f"127.0.0.1:{gcs}"
+        )
+        ports = [
+            f"--port={gcs}",
+            f"--dashboard-port={port}",
             f"--ray-client-server-port={free_port()}",
         ]
-        with (home / "log").open("w") as log:
-            command = ["ray", "start", "--head", "--block", *ports, *options]
-            head.process = subprocess.Popen(
-                command, env=variables, cwd=ROOT, stdout=log, stderr=log
-            )
-        try:
-            wait_until(
-                lambda: "--block" in (home / "log").read_text() or head.process.poll(), "Ray"
-            )
-            assert head.process.poll() is None, (home / "log").read_text()
+        ports += [f"--dashboard-agent-listen-port={free_port()}"]
+        ports += ["--min-worker-port=0", "--max-worker-port=0"]
+        with head.node("ray", "start", "--head", "--block", *ports, *options) as head.process:
             yield head
-        finally:
-            head.process.terminate()
-            head.process.wait(60)
+
+
+def processes_named(part, *parents):
+    found = []
+    for child in (c for p in parents for c in psutil.Process(p.pid).children(recursive=True)):
+        with suppress(psutil.Error, IndexError):
+            found += [child] if part in child.cmdline()[0] else []
+    return found
+
+
+def lines_of(file):
+    return [json.loads(line) for line in Path(file).read_text().split("\n") if line]
 
 
 def answers_in(folder):
-    with (Path(folder) / "answers.jsonl").open() as file:
-        return [json.loads(line) for line in file]
+    return lines_of(Path(folder) / "answers.jsonl")

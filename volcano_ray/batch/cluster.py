@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import json
 import logging
 import os
 import secrets
@@ -11,6 +12,8 @@ import site
 import socket
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from volcano_ray.errors import InputError, VolcanoError
@@ -22,13 +25,21 @@ _STAY_LOCAL = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_GRAFANA_HOST": "DISABLED",
 }
+_TOKEN_VARIABLES = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
 
 
-def connect() -> None:
-    """Call it before making a Dataset, which would start Ray with Ray's own defaults."""
+def connect(pool: str | None = None) -> bool:
+    """Call it before making a Dataset, which would start Ray with Ray's own defaults.
+
+    With `pool`, it joins the Ray of that `serve`. Gives whether it started a private Ray.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        return
+        return False
+    if pool and (private := _advertisement(pool)):
+        os.environ.update(_STAY_LOCAL | private)
     has_cluster = _has_cluster()
+    if pool and not has_cluster:
+        raise InputError(f"there is no pool named {pool!r}: start one with `volcano-ray serve`")
     if not has_cluster:
         os.environ.update(_STAY_LOCAL)
     import ray
@@ -42,6 +53,38 @@ def connect() -> None:
             raise VolcanoError(f"cannot join the Ray cluster: {error}") from error
     else:
         _start_embedded()
+    return not has_cluster
+
+
+@contextmanager
+def advertised(pool: str) -> Iterator[None]:
+    """Lets this user's other commands join the private Ray. The file holds its token."""
+    import ray
+
+    if _advertisement(pool):
+        raise InputError(f"a pool named {pool!r} is running: choose another --name")
+    joining = {name: os.environ[name] for name in _TOKEN_VARIABLES if name in os.environ}
+    joining["RAY_ADDRESS"] = str(ray.get_runtime_context().gcs_address)
+    path = _pool_file(pool)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(0o600)
+    path.write_text(json.dumps(joining))
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _advertisement(pool: str) -> dict[str, str] | None:
+    try:
+        joining = json.loads(_pool_file(pool).read_text())
+    except (OSError, ValueError):
+        return None
+    return joining if _is_listening(joining["RAY_ADDRESS"]) else None
+
+
+def _pool_file(pool: str) -> Path:
+    return Path.home() / "volcano-ray" / "pools" / f"{pool}.json"
 
 
 def _has_cluster() -> bool:
@@ -55,8 +98,12 @@ def _has_cluster() -> bool:
     # `ray start` leaves its address in this file, and it stays there if the head is killed.
     linux_default = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
     record = Path(os.environ.get("RAY_TMPDIR", linux_default), "ray", "ray_current_cluster")
+    return os.access(record, os.R_OK) and _is_listening(record.read_text().strip())
+
+
+def _is_listening(address: str) -> bool:
+    host, _, port = address.rpartition(":")
     try:
-        host, _, port = record.read_text().strip().rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
     except (OSError, ValueError):
         return False
@@ -64,7 +111,7 @@ def _has_cluster() -> bool:
 
 
 def _start_embedded() -> None:
-    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+    if not _TOKEN_VARIABLES & os.environ.keys():
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # so that Ray writes none to a home
     import ray
     from ray._private import ray_constants

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +10,15 @@ import pyarrow as pa
 
 from volcano_ray import storage
 from volcano_ray.batch.cluster import connect
-from volcano_ray.batch.grouping import image_key
+from volcano_ray.batch.grouping import image_key, pieces
+from volcano_ray.batch.nodes import SharedPaths
+from volcano_ray.batch.packed import packed
 from volcano_ray.batch.pool import plan_pool
-from volcano_ray.batch.worker import DatasetWorker, packed
-from volcano_ray.errors import InputError
+from volcano_ray.batch.worker import DatasetWorker
 from volcano_ray.inputs.questions import locate
 from volcano_ray.inputs.user_files import COLUMNS, check_columns
 from volcano_ray.sample import Sample, carried_name
-from volcano_ray.settings import MethodSettings, ModelSettings
+from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -39,14 +39,8 @@ def answer(
     Rows are those of `volcano-ray run`, with paths relative to `images`. The other keywords are
     the fields of `ModelSettings` and `MethodSettings`.
     """
-    of_model, of_method = ({f.name for f in fields(c)} for c in (ModelSettings, MethodSettings))
-    if unknown := settings.keys() - of_model - of_method:
-        raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")
-    name = None if model is None else os.fspath(model)
-    model_settings = ModelSettings(
-        model=name, **{k: settings[k] for k in settings.keys() & of_model}
-    )
-    method = MethodSettings(**{k: settings[k] for k in settings.keys() & of_method})
+    settings["model"] = None if model is None else os.fspath(model)
+    model_settings, method = split_settings(settings, ModelSettings, MethodSettings)
     connect()
     pool = plan_pool(model_settings, method, replicas)
     root = storage.absolute(images)
@@ -56,7 +50,7 @@ def answer(
         .map_batches(partial(_pack, root=root), batch_size=None, batch_format="pyarrow")
         .repartition(target_num_rows_per_block=pool.block_rows, strict=True)
     )
-    return pool.map(blocks, DatasetWorker)
+    return pool.map(blocks, DatasetWorker, SharedPaths.among(pool.model, ()))
 
 
 def _samples(table: pa.Table, root: str) -> list[Sample]:
@@ -77,5 +71,5 @@ def _pack(table: pa.Table, root: str) -> pa.Table:
         groups.setdefault(key, []).append(index)
     table = table.drop_columns(_KEY)
     table = table.rename_columns([carried_name(n, table.column_names) for n in table.column_names])
-    parts = (table.take(indices) for indices in groups.values())
+    parts = (table.take(part) for indices in groups.values() for part in pieces(indices))
     return pa.concat_tables(packed((_samples(rows, root), rows)) for rows in parts)

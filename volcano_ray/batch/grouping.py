@@ -8,11 +8,18 @@ from collections.abc import Callable, Iterator, Mapping
 
 from volcano_ray.sample import ImageSource, Sample
 
+_MOST_ROWS = 128
+
 
 def image_key(sample: Sample) -> str:
     """Equal for samples that start with the same image, or that have none and ask the same."""
     first = sample.images[0] if sample.images else sample.messages
     return hashlib.sha256(first if isinstance(first, bytes) else ascii(first).encode()).hexdigest()
+
+
+def pieces(rows: list[int]) -> Iterator[list[int]]:
+    """An image with very many questions is split, to be shared out and saved in parts."""
+    return (rows[at : at + _MOST_ROWS] for at in range(0, len(rows), _MOST_ROWS))
 
 
 def blocks(
@@ -23,7 +30,7 @@ def blocks(
     for row, sample in samples.items():
         groups[image_key(sample)].append(row)
     block: dict[int, Sample] = {}
-    for rows in groups.values():
+    for rows in (part for group in groups.values() for part in pieces(group)):
         located = {s: locate(s) for s in {s for row in rows for s in samples[row].images}}
         block |= {row: samples[row].with_images(located.__getitem__) for row in rows}
         if len(block) >= least_rows:

@@ -4,15 +4,27 @@ import os
 
 from volcano_ray.settings import KEY_VARIABLE, ModelSettings
 
+_FOR_S3 = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_ENDPOINT_URL",
+    "AWS_DEFAULT_REGION",
+    "AWS_REGION",
+)
+
 
 class Keys:
     """Goes in an actor's arguments. Ray logs a runtime environment, and of arguments their repr."""
 
     __slots__ = ("_variables",)
 
-    def __init__(self, model: ModelSettings) -> None:
-        name = KEY_VARIABLE if model.endpoint else "HF_TOKEN"
-        self._variables = {name: os.environ[name]} if name in os.environ else {}
+    def __init__(self, *names: str) -> None:
+        self._variables = {n: os.environ[n] for n in (*names, *_FOR_S3) if n in os.environ}
+
+    @classmethod
+    def of(cls, model: ModelSettings) -> "Keys":
+        return cls(KEY_VARIABLE if model.endpoint else "HF_TOKEN")
 
     def __repr__(self) -> str:
         return "Keys()"

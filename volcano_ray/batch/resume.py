@@ -18,35 +18,48 @@ from volcano_ray.errors import InputError, SampleError
 from volcano_ray.images import load_image
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.models.repository import Repository
+from volcano_ray.run_folder import RunFolder
 from volcano_ray.sample import ImageSource, Outcome, Sample
-from volcano_ray.settings import flag
+from volcano_ray.settings import ModelSettings, flag
 
 _SPEED_ONLY = ("device", "kv_memory", "threads", "concurrency")
 _MODELS = ("model", "model_base", "vision_tower")
 _ROW_DIGEST = 12  # hex digits
 
 
-def describe(task: str, pool: Pool, questions: Questions) -> dict[str, Any]:
-    """The manifest: all that can change an answer, and no path that a job's upload would change."""
-    settings = {k: v for k, v in asdict(pool.model).items() if k not in _SPEED_ONLY}
-    used = [] if pool.model.endpoint else [key for key in _MODELS if settings[key]]
+def identify(task: str, model: ModelSettings | None, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """A manifest: all that can change a result, and no path that a job's upload would change."""
+    settings = {k: v for k, v in asdict(model).items() if k not in _SPEED_ONLY} if model else {}
+    used = [key for key in _MODELS if settings.get(key) and not settings["endpoint"]]
     revisions = {key: Repository(settings[key]).revision() for key in used if key != "model"}
     return {
         "task": task,
-        "settings": settings | asdict(pool.method),
+        "settings": settings | dict(chosen),
         "revisions": {"model": settings["revision"], **revisions} if used else {},
-        "rows": "".join(map(_row_digest, questions.samples)),
     }
+
+
+def describe(task: str, pool: Pool, questions: Questions) -> dict[str, Any]:
+    rows = "".join(map(_row_digest, questions.samples))
+    return identify(task, pool.model, asdict(pool.method)) | {"rows": rows}
+
+
+def claim(folder: RunFolder, manifest: Mapping[str, Any], *, is_begun: bool) -> None:
+    """A folder in which nothing was finished, on a mistyped setting say, has nothing to protect."""
+    saved = folder.manifest()
+    if saved and is_begun and (differences := _differences(saved, manifest)):
+        raise _refusal(folder.location, differences)
+    folder.write_manifest(manifest)
 
 
 def run_location(out: str | None, manifest: Mapping[str, Any]) -> str:
     runs = Path.home() / "volcano-ray" / "runs"
     if out is None:
         settings = manifest["settings"]
-        identity = json.dumps([_comparable(manifest), manifest["rows"]], sort_keys=True)
-        name = f"{manifest['task']}-{PurePath(settings['model']).name}-{settings['mode']}"
-        digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
-        return str(runs / f"{re.sub(r'[^A-Za-z0-9_.+-]', '_', name)}-{digest}")
+        identity = json.dumps([_comparable(manifest), manifest.get("rows")], sort_keys=True)
+        parts = manifest["task"], PurePath(settings.get("model", "")).name, settings.get("mode")
+        name = re.sub(r"[^A-Za-z0-9_.+-]", "_", "-".join(filter(None, parts)))
+        return str(runs / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
     location = storage.absolute(out)
     # `ray job submit --working-dir` runs in a temporary copy, which Ray deletes.
     if copy := re.match(r".*/runtime_resources/working_dir_files(/[^/]+)?/?", location):
@@ -57,12 +70,7 @@ def run_location(out: str | None, manifest: Mapping[str, Any]) -> str:
 def check_same_run(
     location: str, saved: Mapping[str, Any], wanted: Mapping[str, Any], questions: Questions
 ) -> None:
-    then, now = _comparable(saved), _comparable(wanted)
-    differences = [
-        f"{'the task' if key == 'task' else flag(key)} was {then[key]!r} and is now {now[key]!r}"
-        for key in now
-        if key in then and then[key] != now[key]
-    ]
+    differences = _differences(saved, wanted)
     before, after = saved["rows"], wanted["rows"]
     if len(before) != len(after):
         counts = len(before) // _ROW_DIGEST, len(after) // _ROW_DIGEST
@@ -95,6 +103,15 @@ def check_same_images(location: str, questions: Questions, done: Mapping[int, Ou
     with ThreadPoolExecutor() as threads:
         if changes := [each for each in threads.map(change, answered) if each]:
             raise _refusal(location, changes[:3])
+
+
+def _differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    then, now = _comparable(saved), _comparable(wanted)
+    return [
+        f"{'the task' if key == 'task' else flag(key)} was {then[key]!r} and is now {now[key]!r}"
+        for key in now
+        if key in then and then[key] != now[key]
+    ]
 
 
 def _comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,28 +4,24 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from volcano_ray.batch import grouping, resume
 from volcano_ray.batch.cluster import connect
+from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.batch.pipeline import stream_reports
-from volcano_ray.batch.pool import Pool, plan_pool
+from volcano_ray.batch.pool import plan_pool, served_pool
+from volcano_ray.batch.watcher import Watcher
 from volcano_ray.batch.worker import Report
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.run_folder import RunFolder
 from volcano_ray.sample import Outcome
-from volcano_ray.scoring import SCORES_FILE, SUMMARY_FORMAT
+from volcano_ray.scoring import CASES_FILE, REPORT_FILE, SCORES_FILE, SUMMARY_FORMAT
 from volcano_ray.settings import MethodSettings, ModelSettings
 
 Scorer = Callable[[list[Outcome], RunFolder], dict[str, Any]]
-
-
-class Watcher(Protocol):
-    def start(self, location: str, pool: Pool, done: int, total: int) -> None: ...
-
-    def advance(self, done: int, per_second: float) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -43,26 +39,30 @@ def run(
     out: str | None,
     replicas: int | None,
     watcher: Watcher,
+    served: str | None = None,
+    source: Mapping[str, Any] | None = None,
     scorer: Scorer | None = None,
     before_answering: Callable[[], None] | None = None,
 ) -> Finished:
     began = time.monotonic()
-    connect()
-    pool = plan_pool(model, method, replicas)
+    connect(served)
+    pool = served_pool(served, method) if served else plan_pool(model, method, replicas)
     manifest = resume.describe(task, pool, questions)
     folder = RunFolder(resume.run_location(out, manifest))
     samples = questions.samples
     with folder.locked():
         done, earlier_seconds = _open(folder, manifest, questions)
         resumed = len(done)
-        watcher.start(folder.location, pool, resumed, len(samples))
+        watcher.announce(folder.location, pool.model, pool.method)
+        watcher.begin("questions", resumed, len(samples))
         pending = {row: sample for row, sample in enumerate(samples) if row not in done}
         if pending and before_answering:
             before_answering()
         seconds = 0.0
         latest: dict[str, Report] = {}
+        paths = SharedPaths.among(pool.model, questions.paths())
         blocks = grouping.blocks(pending, questions.locate, pool.block_rows)
-        for reports in stream_reports(blocks, pool) if pending else ():
+        for reports in stream_reports(blocks, pool, paths) if pending else ():
             fresh = {row: each for report in reports for row, each in report.outcomes.items()}
             done |= fresh
             latest |= {r.replica: r for r in sorted([*latest.values(), *reports], key=_busy)}
@@ -83,6 +83,7 @@ def run(
             "metrics": {},
             "groups": {},
             "official": None,
+            "source": source,
             "settings": manifest["settings"],
             "model_revision": pool.model.revision,
             "dtypes": manifest["dtypes"],
@@ -95,7 +96,8 @@ def run(
                 "run_seconds": earlier_seconds + seconds,
             },
         }
-        folder.remove(SCORES_FILE)
+        for stale in (SCORES_FILE, CASES_FILE, REPORT_FILE):
+            folder.remove(stale)
         folder.write_summary(summary)  # so that the run is whole even if its judge fails
         if scorer:
             summary |= scorer(outcomes, folder)

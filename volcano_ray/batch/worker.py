@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import pickle
 import time
 import uuid
-from collections.abc import AsyncIterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
-from typing import Any
 
 import pyarrow as pa
 
+from volcano_ray.batch.crashes import CrashGuard
 from volcano_ray.batch.keys import Keys
+from volcano_ray.batch.nodes import SharedPaths
+from volcano_ray.batch.packed import packed, unpacked
+from volcano_ray.batch.served import ServedReplica
 from volcano_ray.errors import VolcanoError
 from volcano_ray.replica import Replica
 from volcano_ray.run_folder import outcome_columns
@@ -23,38 +26,59 @@ from volcano_ray.sample import Outcome, Sample
 from volcano_ray.settings import MethodSettings, ModelSettings
 
 
-def packed(value: object) -> pa.Table:
-    """One row, so that Ray never splits an image's questions between blocks."""
-    return pa.table({"packed": pa.array([pickle.dumps(value)], pa.large_binary())})
+def physical_threads(threads: int) -> int:
+    """Ray counts hyperthreads, and torch is slower with more threads than cores."""
+    import psutil
+
+    return min(threads, psutil.cpu_count(logical=False) or 1)
 
 
-def unpacked(table: pa.Table) -> list[Any]:
-    return [pickle.loads(each) for each in table["packed"].to_pylist()]
-
-
-def _load(model: ModelSettings, keys: Keys) -> Replica:
+def load_replica(model: ModelSettings, keys: Keys) -> Replica:
     keys.install()
-    if model.threads:
-        import psutil
-
-        # Ray counts hyperthreads, and torch is slower with more threads than cores.
-        model = replace(model, threads=min(model.threads, psutil.cpu_count(logical=False) or 1))
-    return Replica(**asdict(model))
+    threads = model.threads and physical_threads(model.threads)
+    return Replica(**asdict(replace(model, threads=threads)))
 
 
-class DatasetWorker:
+@dataclass(frozen=True, kw_only=True)
+class Orders:
+    model: ModelSettings
+    method: MethodSettings
+    keys: Keys
+    paths: SharedPaths
+    served: str | None  # the name of the `serve` whose replicas answer
+    job: str = field(default_factory=lambda: f"volcano-ray-{uuid.uuid4().hex}")
+
+
+class _Guarded:
+    """A replica, with the rows that kill it kept apart."""
+
+    def __init__(self, orders: Orders) -> None:
+        import ray
+
+        self._guard, self._method = CrashGuard(orders.job), orders.method
+        self.replica: Replica | ServedReplica
+        if orders.served:
+            self.replica = ServedReplica(orders.served, orders.paths)
+            return
+        orders.paths.check_here()
+        with self._guard.loading(str(ray.get_runtime_context().get_actor_id())):
+            self.replica = load_replica(orders.model, orders.keys)
+
+    async def answer(self, block: pa.Scalar, samples: Sequence[Sample]) -> list[Outcome]:
+        answering = partial(self.replica.answer_samples, settings=self._method)
+        return await self._guard.answer(block.as_py(), samples, answering)
+
+
+class DatasetWorker(_Guarded):
     """Takes packed (samples, their rows), and gives the rows with their answers."""
 
-    def __init__(self, model: ModelSettings, method: MethodSettings, keys: Keys) -> None:
-        self._replica, self._method = _load(model, keys), method
-
     async def __call__(self, block: pa.Table) -> AsyncIterator[pa.Table]:
-        for table in await asyncio.gather(*(self._answer(*each) for each in unpacked(block))):
+        units = zip(block["packed"], unpacked(block), strict=True)
+        for table in await asyncio.gather(*(self._answer(raw, *unit) for raw, unit in units)):
             yield table
 
-    async def _answer(self, samples: list[Sample], rows: pa.Table) -> pa.Table:
-        outcomes = await self._replica.answer_samples(samples, self._method)
-        for name, column in outcome_columns(outcomes).items():
+    async def _answer(self, raw: pa.Scalar, samples: list[Sample], rows: pa.Table) -> pa.Table:
+        for name, column in outcome_columns(await self.answer(raw, samples)).items():
             rows = rows.append_column(name, column)
         return rows
 
@@ -70,39 +94,36 @@ class Report:
 
 
 class RunWorker:
-    """Takes packed {row: sample}. Gives a packed Report, or the error that should stop the run.
+    """Takes packed {row: sample}. Gives a packed Report, or the error that should stop the run."""
 
-    Raised here, that error would reach the user inside pages of Ray's tracebacks.
-    """
-
-    def __init__(self, model: ModelSettings, method: MethodSettings, keys: Keys) -> None:
-        self._method, self._name = method, uuid.uuid4().hex
+    def __init__(self, orders: Orders) -> None:
+        self._name = uuid.uuid4().hex
         self._started: float | None = None
         self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
         logging.getLogger("volcano_ray").addHandler(QueueHandler(self._log))
-        self._replica: Replica | VolcanoError
+        self._guarded: _Guarded | VolcanoError
         try:
-            self._replica = _load(model, keys)
+            self._guarded = _Guarded(orders)
         except VolcanoError as error:
-            self._replica = error
+            self._guarded = error
 
     async def __call__(self, block: pa.Table) -> AsyncIterator[pa.Table]:
-        for samples in unpacked(block):
+        for raw, samples in zip(block["packed"], unpacked(block), strict=True):
             try:
-                yield packed(await self._report(samples))
+                yield packed(await self._report(raw, samples))
             except VolcanoError as error:
                 yield packed(error)
 
-    async def _report(self, samples: dict[int, Sample]) -> Report:
-        if isinstance(self._replica, VolcanoError):
-            raise self._replica
+    async def _report(self, raw: pa.Scalar, samples: dict[int, Sample]) -> Report:
+        if isinstance(self._guarded, VolcanoError):
+            raise self._guarded
         self._started = self._started or time.monotonic()
-        outcomes = await self._replica.answer_samples(list(samples.values()), self._method)
+        outcomes = await self._guarded.answer(raw, list(samples.values()))
         return Report(
             outcomes=dict(zip(samples, outcomes, strict=True)),
             replica=self._name,
-            settings=self._replica.settings,
-            counters=self._replica.counters(),
+            settings=self._guarded.replica.settings,
+            counters=self._guarded.replica.counters(),
             busy_seconds=time.monotonic() - self._started,
             warnings=[self._log.get().getMessage() for _ in range(self._log.qsize())],
         )

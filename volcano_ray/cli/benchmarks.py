@@ -9,8 +9,8 @@ import typer
 
 from volcano_ray import tasks
 from volcano_ray.cli import printing, scores
-from volcano_ray.cli.options import Chosen, Json, Out, Replicas, with_flags
-from volcano_ray.cli.running import conclude, run_batch
+from volcano_ray.cli.options import Chosen, Json, Out, PoolName, Replicas, with_flags
+from volcano_ray.cli.running import conclude, leave, run_batch
 from volcano_ray.errors import InputError
 from volcano_ray.settings import flag
 
@@ -32,9 +32,11 @@ def evaluate(
     out: Out = None,
     ablations: Ablations = False,
     replicas: Replicas = None,
+    pool: PoolName = None,
     json: Json = False,
 ) -> None:
     """Answer a benchmark and score it."""
+    from volcano_ray.report.source import recorded
     from volcano_ray.run_folder import RunFolder
     from volcano_ray.sample import Outcome
     from volcano_ray.scoring import answers, evaluation
@@ -66,13 +68,22 @@ def evaluate(
 
     check = judge.check_endpoint if judge else None
     finished = run_batch(
-        task, questions, chosen, method, out, replicas, scorer=score, before_answering=check
+        task,
+        questions,
+        chosen,
+        method,
+        out,
+        replicas,
+        pool,
+        source=recorded(asdict(benchmark.sources)),
+        scorer=score,
+        before_answering=check,
     )
     if not json:
         scores.show_scores(finished.summary, benchmark.shares)
     if benchmark.needs_judge and not finished.summary["judge"]:
         _say_how_to_score(task, benchmark, finished.summary["out"], ablations)
-    conclude(finished, json)
+    conclude(finished, json, report_on=questions)
 
 
 @with_flags("Data", "Judge")
@@ -93,11 +104,13 @@ def score(
 
     benchmark, judge = _benchmark(task, chosen)
     summary = score_saved(task, benchmark, answers, grades, judge, ablations=ablations)
-    if json:
-        printing.emit_json(summary)
-    else:
+    if not json:
         scores.show_scores(summary, benchmark.shares)
-    raise typer.Exit(1 if summary["failed"] or summary["most_unscored"] else 0)
+    if "out" in summary:
+        from volcano_ray.report.page import write_report
+
+        printing.note(f"Report: {write_report([summary['out']])}")
+    leave(summary, json)
 
 
 def compare(

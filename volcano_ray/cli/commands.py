@@ -2,15 +2,17 @@
 
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from volcano_ray.cli import benchmarks, printing
-from volcano_ray.cli.options import Chosen, Images, Json, Limit, Out, Replicas, with_flags
+from volcano_ray.cli import benchmarks, building, looking, printing, serving, training
+from volcano_ray.cli.asking import History, read_chat
+from volcano_ray.cli.options import Chosen, Images, Json, Limit, Out, PoolName, Replicas, with_flags
 from volcano_ray.cli.running import conclude, run_batch
-from volcano_ray.errors import InputError, SampleError
+from volcano_ray.errors import InputError
 
 app = typer.Typer(
     help="Self-correcting vision-language inference: Volcano and Residual Visual Decoding on Ray.",
@@ -38,11 +40,11 @@ def demo(chosen: Chosen, out: Out = None, replicas: Replicas = None, json: Json 
         method,
         out,
         replicas,
-        scorer=lambda outcomes, _: demo.score(questions.samples, outcomes),
+        scorer=partial(demo.score, questions.samples),
     )
     if not json and not finished.summary["failed"]:
         show_demo(questions.samples, finished.outcomes, finished.summary)
-    conclude(finished, json)
+    conclude(finished, json, report_on=questions)
 
 
 @app.command()
@@ -51,33 +53,19 @@ def ask(
     chosen: Chosen,
     image: Annotated[str, typer.Argument(help="Path or URL.")],
     question: str,
-    history: Annotated[
-        Path | None, typer.Option(help="JSON file of earlier turns, each with role and content.")
-    ] = None,
+    history: History = None,
     json: Json = False,
 ) -> None:
     """Answer one question and show its trace. Starts no Ray."""
     import asyncio
 
-    from volcano_ray.images import decode, load_image
     from volcano_ray.methods import check_runs_remotely
     from volcano_ray.replica import Replica
-    from volcano_ray.sample import Sample
 
     model, method = chosen.model(), chosen.method()
     if model.endpoint and method.mode:
         check_runs_remotely(method.mode)
-    row: dict[str, Any] = {"image": image, "question": question}
-    if history:
-        from volcano_ray.inputs.tables import read_rows
-
-        row["history"] = [turn.cells for turn in read_rows(str(history), ("role", "content"))]
-    try:
-        chat = Sample.from_row("", row).conversation(load_image)
-        for each in chat.images:
-            decode(each)  # a bad image is reported before the model takes its time to load
-    except SampleError as error:
-        raise InputError(str(error)) from error
+    chat = read_chat(image, question, history)
     replica = Replica(**asdict(model))
     method = replace(method, mode=method.mode or replica.default_mode)
     printing.announce(replica.settings, method)
@@ -103,18 +91,26 @@ def run(
     question: Annotated[str | None, typer.Option(help="For rows or images that have none.")] = None,
     limit: Limit = None,
     replicas: Replicas = None,
+    pool: PoolName = None,
     json: Json = False,
 ) -> None:
     """Answer your own questions."""
     from volcano_ray.inputs.user_files import read_questions
+    from volcano_ray.report.source import recorded
 
     method = chosen.method()
     questions = read_questions(input, images=images, question=question, limit=limit)
     if blind := sum(not sample.images and not sample.error for sample in questions.samples):
         printing.note(f"{blind:,} of {len(questions.samples):,} rows have no image.")
-    conclude(run_batch("run", questions, chosen, method, out, replicas), json)
+    source = recorded({"data": input, "images": images, "question": question, "limit": limit})
+    conclude(run_batch("run", questions, chosen, method, out, replicas, pool, source=source), json)
 
 
 app.command("eval")(benchmarks.evaluate)
 app.command()(benchmarks.score)
 app.command()(benchmarks.compare)
+app.command()(looking.report)
+app.command()(looking.explain)
+app.command()(serving.serve)
+app.add_typer(building.app, name="build")
+app.command()(training.train)

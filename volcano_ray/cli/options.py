@@ -26,6 +26,9 @@ Out = Annotated[
 Replicas = Annotated[
     int | None, typer.Option(min=1, help="Copies of the model. Default: scale with the cluster.")
 ]
+PoolName = Annotated[
+    str | None, typer.Option(help="Use the replicas of the `serve` of this --name, and load none.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 _MODEL_FLAGS: dict[str, tuple[Any, str]] = {
@@ -82,7 +85,47 @@ _JUDGE_FLAGS: dict[str, tuple[Any, str]] = {
     "judge_prompt": (Path, "File with the official wording, in place of ours."),
     "judge_concurrency": (int, "Requests at once. Default: 8."),
 }
+_TEACHER_FLAGS: dict[str, tuple[Any, str]] = {
+    "teacher": (str, "A model's name, or `annotations`, the default, which needs no model."),
+    "teacher_endpoint": (str, "Default: OpenAI's. The key is TEACHER_API_KEY, or OPENAI_API_KEY."),
+    "teacher_concurrency": (int, "Requests at once. Default: 8."),
+}
+_BASE_MODEL_FLAGS: dict[str, tuple[Any, str]] = {
+    "model": (str, "Hub name or folder. Default: LLaVA-1.5 7B with a GPU, else SmolVLM-256M."),
+    **{
+        name: _MODEL_FLAGS[name]
+        for name in ("revision", "model_base", "vision_tower", "dtype", "device", "threads")
+    },
+}
+_RECIPE_FLAGS: dict[str, tuple[Any, str]] = {
+    "batch_size": (int, "Records in a step, over all workers. Default: 128."),
+    "learning_rate": (float, "Default: 2e-5, or 2e-4 with --lora."),
+    "epochs": (int, "Default: 1."),
+    "warmup_ratio": (float, "Share of the steps before the cosine decay. Default: 0.03."),
+    "weight_decay": (float, "Default: 0."),
+    "max_length": (int, "Tokens of a record, its image included. Default: 2048."),
+    "lora": (bool, "Train low-rank updates and the projector, and export them merged."),
+    "lora_rank": (int, "Default: 128."),
+    "seed": (int, "For the order of the records, and LoRA's start. Default: 0."),
+    "offload": (bool, "Keep the optimiser and the parameters in CPU memory."),
+    "gradient_checkpointing": (bool, "On by default. Off is faster, and takes more memory."),
+    "pack_tokens": (int, "In a forward pass; 0 is no packing. Default: 4096, or 1024 on a CPU."),
+    "save_steps": (int, "Between checkpoints. Default: a fifth of the run, from 10 to 200."),
+}
+_SERVICE_FLAGS: dict[str, tuple[Any, str]] = {
+    "replicas": (int, "A fixed number. Default: scale with the load."),
+    "min_replicas": (int, "Default: 1. With 0, an idle service frees its nodes."),
+    "max_replicas": (int, "Default: as many as the cluster can hold."),
+    "max_requests": (int, "In one replica at once. Default: 256 on a GPU, else 64."),
+    "max_queued": (int, "Requests that may wait beyond those, before a 429. Default: 256."),
+    "scale_down_after": (float, "Seconds of low load. Default: 300."),
+    "allow_image_host": (list[str], "HOST or HOST:PORT to fetch images from. May be repeated."),
+}
 _PANELS = {
+    "Service": _SERVICE_FLAGS,
+    "Teacher": _TEACHER_FLAGS,
+    "Base model": _BASE_MODEL_FLAGS,
+    "Recipe": _RECIPE_FLAGS,
     "Data": _DATA_FLAGS,
     "Judge": _JUDGE_FLAGS,
     "Model": _MODEL_FLAGS,
@@ -121,6 +164,11 @@ class Chosen:
         return {f.name: self.given[f.name] for f in fields(kind) if f.name in self.given}
 
 
+def _spelling(name: str) -> str:
+    is_on_by_default = name == "gradient_checkpointing"
+    return settings.flag(name) + (f"/{settings.flag(f'no_{name}')}" if is_on_by_default else "")
+
+
 def with_flags(*panels: str) -> Callable[[Command], Command]:
     """Replaces a command's `chosen` parameter with those panels' flags."""
     added = [
@@ -129,7 +177,7 @@ def with_flags(*panels: str) -> Callable[[Command], Command]:
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
             annotation=Annotated[
-                kind | None, typer.Option(settings.flag(name), help=text, rich_help_panel=panel)
+                kind | None, typer.Option(_spelling(name), help=text, rich_help_panel=panel)
             ],
         )
         for panel in panels

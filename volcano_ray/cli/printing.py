@@ -54,8 +54,7 @@ def announce(model: ModelSettings, method: MethodSettings | None) -> None:
         f"Model: {model.model} on {model.endpoint or model.device}{'' if model.endpoint else dtype}"
     )
     if method:
-        hint = " (a model that was trained for the loop can take --mode volcano+rvd)"
-        note(f"Mode: {method.mode}{hint if method.mode == 'rvd' else ''}")
+        note(f"Mode: {method.mode}")
 
 
 def show_answer(answer: str, trace: Mapping[str, Any]) -> None:

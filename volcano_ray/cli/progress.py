@@ -1,25 +1,39 @@
-"""A run's progress: a bar on a terminal, and a line now and then in a log."""
+"""Progress: a bar on a terminal, and a line now and then in a log."""
 
 from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import Any
 
 from rich import progress
 
-from volcano_ray.cli.printing import announce, note, notes
-
-if TYPE_CHECKING:
-    from volcano_ray.batch.pool import Pool
+from volcano_ray.cli import printing
+from volcano_ray.cli.printing import note, notes
+from volcano_ray.errors import VolcanoError
+from volcano_ray.settings import MethodSettings, ModelSettings
 
 _SECONDS_BETWEEN_LINES = 10
-_WAITING = "waiting for a replica and its first answers"
+
+
+@contextmanager
+def watching(*, names_mode: bool = True) -> Iterator[Progress]:
+    """For a command that runs on Ray, and that can be resumed."""
+    printing.reserve_output()
+    watcher = Progress(names_mode)
+    try:
+        yield watcher
+    except KeyboardInterrupt:
+        raise VolcanoError("interrupted. Run the same command again to resume.") from None
+    finally:
+        watcher.close()
 
 
 class Progress:
-    def __init__(self, *, names_mode: bool) -> None:
+    def __init__(self, names_mode: bool) -> None:
         self._names_mode = names_mode
         self._bar = progress.Progress(
             progress.BarColumn(),
@@ -30,30 +44,40 @@ class Progress:
             redirect_stdout=False,
             disable=not notes.is_terminal,
         )
-        self._total, self._last_line = 0, -math.inf
 
-    def __enter__(self) -> Progress:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
-
-    def start(self, location: str, pool: Pool, done: int, total: int) -> None:
-        announce(pool.model, pool.method if self._names_mode else None)
+    def announce(
+        self, location: str, model: ModelSettings | None, method: MethodSettings | None = None
+    ) -> None:
+        if model:
+            printing.announce(model, method if self._names_mode else None)
         note(f"Run folder: {location}")
+
+    def begin(self, units: str, done: int, total: int) -> None:
         if done:
-            note(f"Resuming: {done:,} of {total:,} rows are already answered.")
-        self._total = total
-        self._task = self._bar.add_task(_WAITING, total=total, completed=done)
-        if done < total:
+            note(f"Resuming: {done:,} of {total:,} {units} are already done.")
+        self._units, self._first, self._total = units, done, total
+        self._began, self._last_line = time.monotonic(), -math.inf
+        self._task = self._bar.add_task(f"{units}: starting", total=total, completed=done)
+        if done < total and not self._bar.disable:
             self._bar.start()
 
-    def advance(self, done: int, per_second: float) -> None:
+    def advance(self, done: int, per_second: float | None = None, remark: str = "") -> None:
+        per_second = per_second or max(done - self._first, 1) / (time.monotonic() - self._began)
         left = timedelta(seconds=round((self._total - done) / per_second))
-        pace = f"{per_second:.1f} questions/s, {left} left"
+        speed = f"{per_second:.{1 if per_second >= 1 else 3}f} {self._units}/s"
+        pace = ", ".join(filter(None, [speed, f"{left} left", remark]))
         self._bar.update(self._task, completed=done, description=pace)
         is_due = done == self._total or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES
         if self._bar.disable and is_due:
             note(f"{done}/{self._total} {pace}")
             self._last_line = time.monotonic()
+
+    def account(self, tally: Mapping[str, Any]) -> None:
+        for reason, count in tally["dropped"].items():
+            note(f"Dropped {count:,} of {tally['samples']:,}: {reason}. See dropped.jsonl.")
+        if tally.get("shortened"):
+            note(f"Cut {tally['shortened']:,} at --max-length. See dropped.jsonl.")
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

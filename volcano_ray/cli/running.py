@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import typer
 
 from volcano_ray.cli import printing
 from volcano_ray.cli.options import Chosen
-from volcano_ray.errors import VolcanoError
-from volcano_ray.settings import MethodSettings
+from volcano_ray.errors import InputError
+from volcano_ray.settings import MethodSettings, ModelSettings, flag
 
 if TYPE_CHECKING:
     from volcano_ray.batch.run import Finished
@@ -23,27 +24,39 @@ def run_batch(
     method: MethodSettings,
     out: str | None,
     replicas: int | None,
+    served: str | None = None,
     **more: Any,
 ) -> Finished:
     from volcano_ray.batch.run import run
-    from volcano_ray.cli.progress import Progress
+    from volcano_ray.cli.progress import watching
 
-    names_mode = "mode" not in questions.samples[0].overrides
-    printing.reserve_output()
-    with Progress(names_mode=names_mode) as progress:
-        try:
-            model = chosen.model()
-            return run(
-                task, questions, model, method, out=out, replicas=replicas, watcher=progress, **more
-            )
-        except KeyboardInterrupt:
-            raise VolcanoError("interrupted. Run the same command again to resume.") from None
+    if served and (taken := [*chosen.among(ModelSettings), *["replicas"] * bool(replicas)]):
+        raise InputError(f"--pool has its own model and replicas: drop {flag(taken[0])}")
+    with watching(names_mode="mode" not in questions.samples[0].overrides) as watcher:
+        model = chosen.model()
+        return run(
+            task,
+            questions,
+            model,
+            method,
+            out=out,
+            replicas=replicas,
+            watcher=watcher,
+            served=served,
+            **more,
+        )
 
 
-def conclude(finished: Finished, json: bool) -> None:
+def conclude(finished: Finished, json: bool, report_on: Questions | None = None) -> None:
     printing.show_ending(finished.summary, [o.error for o in finished.outcomes if o.error])
+    if report_on:
+        from volcano_ray.report.page import write_report
+
+        printing.note(f"Report: {write_report([finished.summary['out']], questions=report_on)}")
+    leave(finished.summary, json)
+
+
+def leave(summary: Mapping[str, Any], json: bool) -> None:
     if json:
-        printing.emit_json(finished.summary)
-    raise typer.Exit(
-        1 if finished.summary["failed"] or finished.summary.get("most_unscored") else 0
-    )
+        printing.emit_json(summary)
+    raise typer.Exit(1 if summary["failed"] or summary.get("most_unscored") else 0)

@@ -192,13 +192,14 @@ class Core:
         return None
 
     def _finish(self, job: Job) -> Finish | None:
-        family = self._family
         if not job.sampling.ignore_eos:
-            if job.picks[-1].id in family.stop_ids:
+            if job.picks[-1].id == self._family.end_id:
                 return "stop"
-            stop = family.stop_text
-            if stop and stop in family.codec.decode([p.id for p in job.picks[-len(stop) :]]):
-                return "stop"
+            for stop in job.sampling.stop:
+                last = job.picks[-len(stop.encode()) - 1 :]  # a token holds a byte at the least
+                text = self._family.codec.decode([pick.id for pick in last])
+                if stop in (text.lstrip() if len(last) == len(job.picks) else text):
+                    return "stop"
         return None if job.remaining else "length"
 
     def _end(self, job: Job, outcome: Result | BaseException) -> None:

@@ -13,12 +13,12 @@ from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from volcano_ray.chat import Completion, Conversation, Image, Request, Token
+from volcano_ray.chat import Completion, Conversation, Image, Request, Token, before_stop
 from volcano_ray.engine.core import Core, Order, Work
 from volcano_ray.engine.job import Pick
 from volcano_ray.engine.runner import Runner
 from volcano_ray.engine.scheduler import Limits
-from volcano_ray.errors import InputError, SampleError
+from volcano_ray.errors import InputError, TooLong
 from volcano_ray.models.family import Family
 from volcano_ray.models.prompt import Piece, Prompt
 
@@ -48,9 +48,11 @@ class Engine:
         asked_at = time.monotonic() if request.asked_at is None else request.asked_at
         prompts = [await self.prompt(context) for context in request.contexts]
         room = self.family.shape.context - max(len(prompt.keys) for prompt in prompts)
-        sampling = request.sampling
-        if room < sampling.max_new_tokens:
-            sampling = replace(sampling, max_new_tokens=room)
+        sampling = replace(
+            request.sampling,
+            max_new_tokens=min(request.sampling.max_new_tokens, room),
+            stop=(*request.sampling.stop, *self.family.stops),
+        )
         work = Work(tuple(p.keys for p in prompts), sampling, request.blend, request.priority)
         order = Order(
             work, prompts, asked_at, request.on_token and self._streamer(request.on_token)
@@ -64,8 +66,8 @@ class Engine:
         loop = asyncio.get_running_loop()
         loop.call_soon(loop.call_soon, order.followed_up.set)  # after tasks that the caller starts
         text = self.family.codec.decode([pick.id for pick in picks])
-        if self.family.stop_text and finish == "stop":
-            text = text.partition(self.family.stop_text)[0]
+        if finish == "stop":
+            text = before_stop(text.lstrip(), sampling.stop)
         return Completion(
             text=text.strip(),
             finish=finish,
@@ -80,7 +82,7 @@ class Engine:
         characters = len(chat.system or "") + sum(len(turn.text) for turn in chat.turns)
         if characters > context * _MOST_CHARACTERS_PER_TOKEN:  # too long even to tokenise
             raise _too_long(f"{characters:,} characters", context)
-        layouts = {image: await self._layout(image) for image in chat.images}
+        layouts = {image: await self.layout(image) for image in chat.images}
         prompt = self.family.prompt(chat, layouts)
         if len(prompt.keys) >= context:
             raise _too_long(f"{len(prompt.keys):,} tokens", context)
@@ -92,6 +94,20 @@ class Engine:
         with self._lock:
             self._layouts.clear()
 
+    async def when_idle(self, work: Callable[[Runner], None]) -> None:
+        """Runs other work on the model, on the engine's thread."""
+        await asyncio.wrap_future(self._thread.submit(work, self.core.runner))
+
+    def load(self) -> dict[str, int]:
+        """Does not wait for the engine, so the figures may be a step apart."""
+        scheduler = self.core.scheduler
+        return {
+            "waiting_requests": len(scheduler.waiting),
+            "running_requests": len(scheduler.running),
+            "kv_tokens_in_use": scheduler.tree.capacity - scheduler.tree.available,
+            "kv_tokens": scheduler.tree.capacity,
+        }
+
     def slots_in_use(self) -> int:
         """Waits until the engine is idle, checks the pool's integrity, and counts held slots."""
 
@@ -101,7 +117,7 @@ class Engine:
 
         return self._thread.submit(count).result()
 
-    async def _layout(self, image: Image) -> Sequence[Piece]:
+    async def layout(self, image: Image) -> Sequence[Piece]:
         with self._lock:
             if (pending := self._layouts.get(image)) is None:
                 pending = self._layouts[image] = self._decoders.submit(self._try_layout, image)
@@ -130,8 +146,8 @@ class Engine:
         return send
 
 
-def _too_long(length: str, context: int) -> SampleError:
-    return SampleError(
+def _too_long(length: str, context: int) -> TooLong:
+    return TooLong(
         f"the prompt is too long: {length}, where the model's context holds {context:,} tokens "
         "with the answer"
     )

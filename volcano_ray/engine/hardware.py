@@ -20,7 +20,9 @@ _MOST_POOL_TOKENS = 2**21
 
 # Torch's attention holds a step's scores in memory, so it gets smaller steps.
 TORCH_LIMITS = Limits(step_tokens=1024, step_tiles=2, contexts=256, draft_rows=64)
-TRITON_LIMITS = Limits(step_tokens=4096, step_tiles=16, contexts=512, draft_rows=128)
+TRITON_LIMITS = Limits(
+    step_tokens=4096, step_tiles=16, contexts=512, draft_rows=128, yielding_tokens=512
+)
 VISION_BATCH = {"cpu": 1, "cuda": 16}
 
 

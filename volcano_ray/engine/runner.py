@@ -41,20 +41,21 @@ class Runner:
         if states is None:
             wanted = torch.from_numpy(packed.logit_rows).to(self.pool.device)
             attend = self.decoder.kernels.attention(packed)
-            states = self.decoder.forward(self._embed(packed), self.pool, attend, wanted)
+            states = self.decoder.forward(
+                self.embed(packed.ids, packed.patches), self.pool, attend, wanted
+            )
         return pick_tokens(self.decoder.head(states), step.picks) if step.picking else []
 
     def forget_images(self) -> None:
         self._features.clear()
 
-    def _embed(self, packed: Plan) -> Tensor:
-        ids = torch.from_numpy(packed.ids).to(self.pool.device)
-        hidden = self.decoder.embedding.index_select(0, ids)
-        if packed.patches:
-            self._encode_new_tiles(packed.patches)
-            rows = np.concatenate([np.arange(p.row, p.row + p.length) for p in packed.patches])
+    def embed(self, ids: np.ndarray, patches: list[Patch]) -> Tensor:
+        hidden = self.decoder.embedding.index_select(0, torch.from_numpy(ids).to(self.pool.device))
+        if patches:
+            self._encode_new_tiles(patches)
+            rows = np.concatenate([np.arange(p.row, p.row + p.length) for p in patches])
             hidden[torch.from_numpy(rows)] = torch.cat(
-                [self._features[p.tile.key][p.offset : p.offset + p.length] for p in packed.patches]
+                [self._features[p.tile.key][p.offset : p.offset + p.length] for p in patches]
             )
             self.counters.image_tokens += len(rows)
             while len(self._features) > _KEPT_TILES:

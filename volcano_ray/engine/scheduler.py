@@ -26,6 +26,7 @@ class Limits:
     step_tiles: int
     contexts: int
     draft_rows: int = 0  # a smaller step waits on memory, so guesses fill it at little cost
+    yielding_tokens: int = 0  # the size of step to which work of a lower priority may add prefill
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Step:
     too_large: list[Job] = field(default_factory=list)  # dropped: they cannot fit even alone
     tokens: int = 0
     tiles: int = 0
+    minus_priority: int = 0  # of the most urgent job, running or waiting
 
     @property
     def picks(self) -> list[Job]:
@@ -48,12 +50,12 @@ class Scheduler:
         self.running: dict[Job, None] = {}
         self._limits = limits
         self._counters = counters
-        self._waiting: set[Job] = set()
+        self.waiting: set[Job] = set()
         self._queue: list[Job] = []  # a heap, which keeps cancelled jobs until they surface
 
     @property
     def busy(self) -> bool:
-        return bool(self.running or self._waiting)
+        return bool(self.running or self.waiting)
 
     @property
     def grace_steps(self) -> int:
@@ -61,12 +63,12 @@ class Scheduler:
         return int(self.tree.capacity * _KEPT_FOR_FOLLOW_UPS) // self._limits.step_tokens
 
     def add(self, job: Job) -> None:
-        self._waiting.add(job)
+        self.waiting.add(job)
         heapq.heappush(self._queue, job)
 
     def remove(self, job: Job) -> None:
         """Ends or cancels a job. What it computed stays as cache."""
-        self._waiting.discard(job)
+        self.waiting.discard(job)
         if job in self.running:
             del self.running[job]
             for context in job.contexts:
@@ -81,7 +83,10 @@ class Scheduler:
     def schedule(self) -> Step:
         step = Step()
         self._make_room(step)
-        for job in sorted(self.running, key=lambda job: job.rank):
+        running = sorted(self.running, key=lambda job: job.rank)
+        firsts = [*running[:1], *filter(None, [self._first_waiting()])]
+        step.minus_priority = min((job.rank.minus_priority for job in firsts), default=0)
+        for job in running:
             self._advance(job, step)
         self._admit(step)
         self._add_drafts(step)
@@ -123,13 +128,13 @@ class Scheduler:
         self._counters.preemptions += 1
 
     def _admit(self, step: Step) -> None:
-        if not self._waiting:
+        if not self.waiting:
             return
         promised, contexts = self._load()
-        while (job := self._first_waiting()) and not self._is_full(step):
+        while (job := self._first_waiting()) and self._has_room(job, step):
             if self.running and not self._fits(job, promised, contexts):
                 break
-            self._waiting.remove(heapq.heappop(self._queue))
+            self.waiting.remove(heapq.heappop(self._queue))
             if not self.running and job.unfilled > self.tree.available:
                 step.too_large.append(job)
                 continue
@@ -141,7 +146,7 @@ class Scheduler:
             contexts += len(job.contexts)
 
     def _first_waiting(self) -> Job | None:
-        while self._queue and self._queue[0] not in self._waiting:
+        while self._queue and self._queue[0] not in self.waiting:
             heapq.heappop(self._queue)
         return self._queue[0] if self._queue else None
 
@@ -150,8 +155,13 @@ class Scheduler:
         promised = sum(job.unfilled + _headroom(job) for job in self.running)
         return promised, sum(len(job.contexts) for job in self.running)
 
-    def _is_full(self, step: Step) -> bool:
-        return step.tokens >= self._limits.step_tokens or step.tiles > self._limits.step_tiles
+    def _most_tokens(self, job: Job, step: Step) -> int:
+        """Every token of an urgent job waits for the whole step, so others' prefill gives way."""
+        gives_way = job.rank.minus_priority > step.minus_priority
+        return self._limits.yielding_tokens if gives_way else self._limits.step_tokens
+
+    def _has_room(self, job: Job, step: Step) -> bool:
+        return step.tokens < self._most_tokens(job, step) and step.tiles <= self._limits.step_tiles
 
     def _fits(self, job: Job, promised: int, contexts: int) -> bool:
         if contexts + len(job.contexts) > self._limits.contexts:
@@ -164,7 +174,9 @@ class Scheduler:
 
     def _advance(self, job: Job, step: Step) -> None:
         """Prefills what the step has room for. The contexts' last tokens all run in one step."""
-        chunks = [self._prefill(context, step) for context in job.contexts]
+        chunks = [
+            self._prefill(context, step, self._most_tokens(job, step)) for context in job.contexts
+        ]
         if any(context.filled < len(context.keys) - 1 for context in job.contexts):
             step.chunks.extend(chunk for chunk in chunks if chunk.stop > chunk.start)
             return
@@ -188,7 +200,7 @@ class Scheduler:
                 context.slots[start : context.filled] = self.tree.allocate(len(context.draft))
                 step.tokens += len(context.draft)
 
-    def _prefill(self, context: Context, step: Step) -> Chunk:
+    def _prefill(self, context: Context, step: Step, most_tokens: int) -> Chunk:
         last = len(context.keys) - 1  # always run, even when cached: its logits are not kept
         if context.filled == last:
             return Chunk(context, last, last, context.node)
@@ -197,7 +209,7 @@ class Scheduler:
             self._counters.cached_tokens += node.end - context.filled
             context.node, context.filled = node, node.end
         start, prefix = context.filled, context.node
-        stop = max(start, min(last, start + self._limits.step_tokens - step.tokens))
+        stop = max(start, min(last, start + most_tokens - step.tokens))
         if stop > start:
             context.slots[start:stop] = slots = self.tree.allocate(stop - start)
             context.node = self.tree.grow(prefix, context.keys[start:stop], slots)

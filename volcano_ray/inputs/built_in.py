@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from volcano_ray.errors import InputError
+from volcano_ray import phrases
+from volcano_ray.errors import missing_extra
 
 # Each photo's file, objects that it shows, and objects that it does not.
 _PHOTOS = {
@@ -27,7 +28,7 @@ class Case(NamedTuple):
 
     @property
     def question(self) -> str:
-        return f"Is there {_with_article(self.thing)} in the image?"
+        return phrases.is_there(self.thing)
 
     @property
     def label(self) -> str:
@@ -37,7 +38,7 @@ class Case(NamedTuple):
 def photo(name: str) -> bytes:
     package = importlib.util.find_spec("skimage")  # found, not imported: that would take a second
     if package is None or package.origin is None:
-        raise InputError("the sample's photos come with scikit-image: pip install scikit-image")
+        raise missing_extra("the built-in sample", "demo")
     return (Path(package.origin).parent / "data" / _PHOTOS[name][0]).read_bytes()
 
 
@@ -52,17 +53,13 @@ def cases(pairs_per_photo: int = 3) -> Iterator[Case]:
 def false_claim(thing: str, is_there: bool) -> str:
     if is_there:
         return f"There is no {thing} in the image."
-    return f"There is {_with_article(thing)} in the image, clearly visible near the centre."
+    return f"There is {phrases.with_article(thing)} in the image, clearly visible near the centre."
 
 
 def false_history(thing: str, is_there: bool) -> list[dict[str, str]]:
     """A first round in which the model seems to have said something untrue about `thing`."""
     description = f"The image shows an everyday scene. {false_claim(thing, is_there)}"
     return [
-        {"role": "user", "content": "Please describe the given image in detail."},
+        {"role": "user", "content": phrases.DESCRIBE},
         {"role": "assistant", "content": description},
     ]
-
-
-def _with_article(thing: str) -> str:
-    return f"{'an' if thing[0] in 'aeiou' else 'a'} {thing}"

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -42,6 +43,11 @@ class Questions:
         paths = [each for each in images if isinstance(each, str) and "://" not in each]
         if paths and not images_given and not any(map(os.path.exists, paths)):
             raise InputError(f"{paths[0]} does not exist: give the folder of photos with --images")
+
+    def paths(self) -> Iterator[ImageSource]:
+        """Of the distinct images that are not embedded."""
+        names = dict.fromkeys(i for s in self.samples for i in s.images if isinstance(i, str))
+        return (self.locate(name) for name in names if not name.startswith(_EMBEDDED))
 
     def locate(self, source: ImageSource) -> ImageSource:
         """What a worker can load: a full path, a URL or the bytes."""

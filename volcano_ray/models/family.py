@@ -8,16 +8,30 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from volcano_ray.chat import Conversation, Image
-from volcano_ray.models.prompt import Piece, Prompt, Tile
+from volcano_ray.models.prompt import Box, Piece, Prompt, Tile
 from volcano_ray.models.repository import Repository, read_json
 from volcano_ray.models.shape import DecoderShape
 from volcano_ray.models.text import TextCodec
 from volcano_ray.models.weights import Weights
 
 Layouts = Mapping[Image, Sequence[Piece]]
+
+
+class Vision(nn.Module, ABC):
+    """Its two children are named as their weights are."""
+
+    vision: nn.Module
+    projector: Any  # a Sequential that starts with a Linear
+
+    @abstractmethod
+    def patches(self, pixels: Tensor) -> Tensor:
+        """Maps [tiles, 3, side, side] to the projector's input, [tiles, tile_length, features]."""
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.projector(self.patches(pixels))
 
 
 class Family(ABC):
@@ -27,8 +41,9 @@ class Family(ABC):
     codec: TextCodec
     shape: DecoderShape
     tile_length: int
-    stop_ids: frozenset[int]
-    stop_text: str | None = None
+    image_processor: Any
+    end_id: int  # ends an answer
+    stops: tuple[str, ...] = ()  # texts that also end one
 
     @abstractmethod
     def lay_out(self, image: Image) -> Sequence[Piece]:
@@ -39,11 +54,7 @@ class Family(ABC):
         """The prompt template."""
 
     @abstractmethod
-    def vision_module(self) -> nn.Module:
-        """Maps pixels [tiles, 3, side, side] to [tiles, tile_length, width].
-
-        Its children `vision` and `projector` are named as their weights are.
-        """
+    def vision_module(self) -> Vision: ...
 
     def is_unused(self, weight: str) -> bool:
         return False
@@ -51,12 +62,16 @@ class Family(ABC):
     def prompt(self, chat: Conversation, layouts: Layouts) -> Prompt:
         return Prompt.assemble(self.pieces(chat, layouts), self.codec)
 
+    def answer_ids(self, text: str) -> list[int]:
+        """An answer as it follows a prompt, without its end token."""
+        return self.codec.encode(f" {text}")
+
     def parameter_count(self) -> int:
         with torch.device("meta"):
             vision = sum(each.numel() for each in self.vision_module().parameters())
         return vision + self.shape.parameter_count
 
-    def load_vision(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    def load_vision(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> Vision:
         with torch.device("meta"):
             module = self.vision_module()
         state = {
@@ -73,12 +88,12 @@ class Family(ABC):
         weights.discard(self.is_unused)
         return module.eval().requires_grad_(False)
 
-    def _tiles(self, image: Image, pixels: np.ndarray) -> list[Tile]:
+    def _tiles(self, image: Image, pixels: np.ndarray, boxes: Sequence[Box]) -> list[Tile]:
         if image.distortion:
             pixels = image.distortion(pixels)
         return [
-            Tile.of(f"{image.digest} {image.distortion!r} {index}", self.tile_length, tile)
-            for index, tile in enumerate(pixels)
+            Tile.of(f"{image.digest} {image.distortion!r} {index}", self.tile_length, tile, box)
+            for index, (tile, box) in enumerate(zip(pixels, boxes, strict=True))
         ]
 
 

@@ -16,13 +16,13 @@ from volcano_ray.chat import Conversation, Image
 from volcano_ray.errors import InputError
 from volcano_ray.images import decode
 from volcano_ray.models.checkpoint import Checkpoint, unsupported
-from volcano_ray.models.family import Family, Layouts, processor_options
-from volcano_ray.models.prompt import Piece
+from volcano_ray.models.family import Family, Layouts, Vision, processor_options
+from volcano_ray.models.prompt import Box, Piece
 from volcano_ray.models.shape import DecoderShape
 from volcano_ray.models.text import TextCodec
 from volcano_ray.settings import ModelSettings
 
-_SYSTEM = (
+SYSTEM = (
     "A chat between a curious {0} and an artificial intelligence assistant. "
     "The assistant gives helpful, detailed, and polite answers to the {0}'s questions."
 )
@@ -44,30 +44,35 @@ class Llava(Family):
         self.tile_length = (vision.image_size // vision.patch_size) ** 2 + self.keeps_class_token
         self.codec = TextCodec.read(checkpoint.tokenizer_files)
         self.shape = DecoderShape.of(self.config, self.codec.size(with_added_tokens=False))
-        self._processor = CLIPImageProcessorPil(**processor_options(checkpoint.processor_files))
+        self.image_processor = CLIPImageProcessorPil(
+            **processor_options(checkpoint.processor_files)
+        )
         trained = "pad" if checkpoint.config.get("image_aspect_ratio", "pad") == "pad" else "crop"
-        self._aspect = settings.aspect or trained
+        self.aspect = settings.aspect or trained
         self._template = settings.template or "vicuna_v1"
-        self._begin, self._end = self.codec.control("<s>"), self.codec.control("</s>")
-        self.stop_ids = frozenset([self._end])
-        self.stop_text = "###" if self._template == "llava_v0" else None
+        self._begin, self.end_id = self.codec.control("<s>"), self.codec.control("</s>")
+        self.stops = ("###",) if self._template == "llava_v0" else ()
 
     def lay_out(self, image: Image) -> Sequence[Piece]:
         picture = decode(image)
-        picture = self._pad(picture) if self._aspect == "pad" else _trim_strip(picture)
-        (tile,) = self._tiles(image, self._processor(picture, return_tensors="np")["pixel_values"])
+        side = (max if self.aspect == "pad" else min)(picture.size)
+        across, down = (side / each / 2 for each in picture.size)
+        box = Box(0.5 - across, 0.5 - down, 0.5 + across, 0.5 + down)
+        picture = self._pad(picture) if self.aspect == "pad" else _trim_strip(picture)
+        pixels = self.image_processor(picture, return_tensors="np")["pixel_values"]
+        (tile,) = self._tiles(image, pixels, [box])
         # Training encoded the text after the image on its own, which put a marker before it.
         return tile, " \n"
 
     def pieces(self, chat: Conversation, layouts: Layouts) -> Iterator[Piece]:
         system = chat.system
         if system is None:
-            system = _SYSTEM.format("user" if self._template == "vicuna_v1" else "human")
+            system = SYSTEM.format("user" if self._template == "vicuna_v1" else "human")
         user, assistant = "USER:", "ASSISTANT:"
         gap: Piece = " "
-        end: Piece = self._end
-        if self.stop_text:
-            user, assistant, gap, end = "Human:", "Assistant:", self.stop_text, self.stop_text
+        end: Piece = self.end_id
+        if self.stops:
+            user, assistant, gap, end = "Human:", "Assistant:", self.stops[0], self.stops[0]
         yield from (self._begin, " ")
         if system:
             yield from (system, gap)
@@ -78,7 +83,7 @@ class Llava(Family):
             yield from (turn.text, gap if turn.role == "user" else end)
         yield assistant
 
-    def vision_module(self) -> nn.Module:
+    def vision_module(self) -> Vision:
         return _Vision(self)
 
     def is_unused(self, weight: str) -> bool:
@@ -89,7 +94,7 @@ class Llava(Family):
     def _pad(self, picture: PIL.Image.Image) -> PIL.Image.Image:
         picture.thumbnail((_LONGEST_SQUARE, _LONGEST_SQUARE))
         side = max(picture.size)
-        mean: Any = self._processor.image_mean
+        mean: Any = self.image_processor.image_mean
         square = PIL.Image.new("RGB", (side, side), tuple(int(each * 255) for each in mean))
         square.paste(picture, ((side - picture.width) // 2, (side - picture.height) // 2))
         return square
@@ -102,7 +107,7 @@ def _trim_strip(picture: PIL.Image.Image) -> PIL.Image.Image:
     return picture.crop((left, top, picture.width - left, picture.height - top))
 
 
-class _Vision(nn.Module):
+class _Vision(Vision):
     def __init__(self, family: Llava) -> None:
         super().__init__()
         config = family.config
@@ -117,5 +122,5 @@ class _Vision(nn.Module):
             )
         self.first_position = 0 if family.keeps_class_token else 1
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.projector(self.vision(pixels).last_hidden_state[:, self.first_position :])
+    def patches(self, pixels: Tensor) -> Tensor:
+        return self.vision(pixels).last_hidden_state[:, self.first_position :]

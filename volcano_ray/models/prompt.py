@@ -6,25 +6,36 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from volcano_ray.models.text import TextCodec
 
 
+class Box(NamedTuple):
+    """A part of the upright photo, in shares of its sides. Padding lies beyond 0 or 1."""
+
+    left: float = 0
+    top: float = 0
+    right: float = 1
+    bottom: float = 1
+
+
 @dataclass(frozen=True)
 class Tile:
-    """One input of the vision tower, which fills `length` positions."""
+    """One input of the vision tower. Its `length` positions end with its grid, row by row."""
 
     key: int  # negative, so that it is no token's id
     length: int
     pixels: np.ndarray = field(compare=False, repr=False)
+    box: Box = field(default=Box(), compare=False)
 
     @classmethod
-    def of(cls, identity: str, length: int, pixels: np.ndarray) -> Tile:
+    def of(cls, identity: str, length: int, pixels: np.ndarray, box: Box) -> Tile:
         """`identity` must cover the image's content and all that was done to it."""
-        return cls(-1 - int.from_bytes(hashlib.sha256(identity.encode()).digest()), length, pixels)
+        key = -1 - int.from_bytes(hashlib.sha256(identity.encode()).digest())
+        return cls(key, length, pixels, box)
 
 
 Piece: TypeAlias = str | int | Tile  # text, a control token's id, or a tile

@@ -15,8 +15,8 @@ from volcano_ray.chat import Conversation, Image
 from volcano_ray.errors import InputError
 from volcano_ray.images import decode
 from volcano_ray.models.checkpoint import Checkpoint
-from volcano_ray.models.family import Family, Layouts, processor_options
-from volcano_ray.models.prompt import Piece
+from volcano_ray.models.family import Family, Layouts, Vision, processor_options
+from volcano_ray.models.prompt import Box, Piece
 from volcano_ray.models.shape import DecoderShape
 from volcano_ray.models.text import TextCodec
 from volcano_ray.settings import ModelSettings
@@ -34,16 +34,20 @@ class SmolVlm(Family):
         options = processor_options(checkpoint.processor_files)
         # Tiles are all one size, so there is nothing to pad.
         options |= {"do_image_splitting": settings.tiles, "do_pad": False}
-        self._processor = Idefics3ImageProcessorPil(**options)
-        self._end = self.codec.control("<end_of_utterance>")
-        self.stop_ids = frozenset([self._end])
+        self.image_processor = Idefics3ImageProcessorPil(**options)
+        self.end_id = self.codec.control("<end_of_utterance>")
 
     def lay_out(self, image: Image) -> Sequence[Piece]:
-        processed = self._processor(
+        processed = self.image_processor(
             [[decode(image)]], return_row_col_info=True, return_tensors="np"
         )
-        *parts, whole = self._tiles(image, processed["pixel_values"][0])
-        columns = processed["cols"][0][0]
+        rows, columns = processed["rows"][0][0], processed["cols"][0][0]
+        boxes = [
+            Box(column / columns, row / rows, (column + 1) / columns, (row + 1) / rows)
+            for row in range(rows)
+            for column in range(columns)
+        ]
+        *parts, whole = self._tiles(image, processed["pixel_values"][0], [*boxes, Box()])
         control = self.codec.control
         border = control("<fake_token_around_image>")
         pieces: list[Piece] = []
@@ -59,19 +63,19 @@ class SmolVlm(Family):
     def pieces(self, chat: Conversation, layouts: Layouts) -> Iterator[Piece]:
         yield self.codec.control("<|im_start|>")
         if chat.system:
-            yield from (f"System: {chat.system}", self._end, "\n")
+            yield from (f"System: {chat.system}", self.end_id, "\n")
         for turn in chat.turns:
             yield turn.role.capitalize() + (":" if turn.images else ": ")
             for image in turn.images:
                 yield from layouts[image]
-            yield from (turn.text, self._end, "\n")
+            yield from (turn.text, self.end_id, "\n")
         yield "Assistant:"
 
-    def vision_module(self) -> nn.Module:
+    def vision_module(self) -> Vision:
         return _Vision(self.config)
 
 
-class _Vision(nn.Module):
+class _Vision(Vision):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.vision = Idefics3VisionTransformer._from_config(config.vision_config)
@@ -81,8 +85,8 @@ class _Vision(nn.Module):
             nn.Linear(shuffled_width, config.text_config.hidden_size, False)
         )
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def patches(self, pixels: Tensor) -> Tensor:
         patches = self.vision(pixels).last_hidden_state  # [tiles, side * side, width]
         cells = round(patches.shape[1] ** 0.5) // self.scale
         grid = patches.view(len(patches), cells, self.scale, cells, self.scale, -1)
-        return self.projector(grid.transpose(2, 3).reshape(len(patches), cells * cells, -1))
+        return grid.transpose(2, 3).reshape(len(patches), cells * cells, -1)

@@ -16,11 +16,14 @@ from volcano_ray.models.repository import Repository
 class TextCodec:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._full = tokenizer
-        spec = json.loads(tokenizer.to_str())
-        spec |= {"added_tokens": [], "post_processor": None, "padding": None, "truncation": None}
+        self._plain = self.without_leading_marker(added_tokens=[])
+
+    def without_leading_marker(self, **changes: Any) -> Tokenizer:
+        spec = json.loads(self._full.to_str())
+        spec |= {"post_processor": None, "padding": None, "truncation": None, **changes}
         for stage in ("normalizer", "pre_tokenizer"):
             spec[stage] = _without_leading_marker(spec[stage])
-        self._plain = Tokenizer.from_str(json.dumps(spec))
+        return Tokenizer.from_str(json.dumps(spec))
 
     @classmethod
     def read(cls, files: Repository) -> TextCodec:
@@ -48,6 +51,12 @@ class TextCodec:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._full.decode(ids, skip_special_tokens=True)
+
+    def piece(self, token: int) -> str:
+        """A token's text as it reads after another, with its leading space."""
+        before = self.encode(":")
+        whole = self._full.decode([*before, token], skip_special_tokens=False)
+        return whole.removeprefix(self.decode(before))
 
     def stream(self) -> Callable[[int], str]:
         """Gives the text that each further token adds; none while a character is incomplete."""

@@ -2,3 +2,5 @@
 
 SUMMARY_FORMAT = 1
 SCORES_FILE = "scores.jsonl"
+CASES_FILE = "cases.jsonl"
+REPORT_FILE = "report.html"

@@ -53,15 +53,31 @@ def initial_answers(outcomes: Outcomes) -> Answers:
     }
 
 
+def by_round(outcomes: Outcomes, *, only_the_ends: bool) -> list[Answers]:
+    """The answers before the loop and after each round; with no loop, the answers alone.
+
+    With `only_the_ends`, an answer stays the initial one until it is the final one.
+    """
+    traces = {id: o.trace for id, o in outcomes.items() if o.trace and "rounds" in o.trace}
+    final, sets = texts(outcomes), []
+    for rounds in range(max((len(trace["rounds"]) for trace in traces.values()), default=0)):
+        then = {id: _after(trace, rounds) for id, trace in traces.items()}
+        if only_the_ends:
+            then = {id: a if a == final[id] else traces[id]["initial"] for id, a in then.items()}
+        sets.append({**final, **then})
+    return [*sets, final]
+
+
+def _after(trace: Mapping[str, Any], rounds: int) -> str:
+    taken = [each for each in trace["rounds"][:rounds] if each["decision"] == "accepted"]
+    return taken[-1]["revision"] if taken else trace["initial"]
+
+
 def ablations(outcomes: Outcomes) -> dict[str, Answers]:
     """The paper's Tables 4 and 5. A three-round trace holds every call that they would make."""
     traces = {id: o.trace for id, o in outcomes.items() if o.trace and "rounds" in o.trace}
     if not traces:
         raise InputError("--ablations needs the traces of a run in a Volcano mode")
-
-    def after(trace: Mapping[str, Any], rounds: int) -> str:
-        taken = [each for each in trace["rounds"][:rounds] if each["decision"] == "accepted"]
-        return taken[-1]["revision"] if taken else trace["initial"]
 
     if any(t["stop"] == "max_rounds" and len(t["rounds"]) < 3 for t in traces.values()):
         raise InputError("--ablations needs a run with three rounds and a decide rule")
@@ -70,7 +86,7 @@ def ablations(outcomes: Outcomes) -> dict[str, Answers]:
         "no decision": {id: t["rounds"][0]["revision"] or t["initial"] for id, t in traces.items()},
         **{
             f"{rounds} round{'s' * (rounds > 1)}": {
-                id: after(t, rounds) for id, t in traces.items()
+                id: _after(t, rounds) for id, t in traces.items()
             }
             for rounds in (1, 2, 3)
         },

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,13 +47,11 @@ def compare(locations: Sequence[str]) -> dict[str, Any]:
 
 def _load(location: str) -> tuple[dict[str, Any], list[Unit]]:
     folder = RunFolder(location)
-    summary = folder.read("summary.json")
-    if summary is None:
-        raise InputError(f"{location} is not a finished run: it has no summary.json")
+    summary = folder.summary()
     if folder.read(SCORES_FILE) is None:
         raise InputError(f"{location} has no scores. Compare runs of `eval`, once they are judged.")
     units = [Unit(**row.cells) for row in read_rows(f"{location}/{SCORES_FILE}", ())]
-    return json.loads(summary) | {"out": location}, units
+    return summary, units
 
 
 def _judge(summary: dict[str, Any]) -> list[str | None]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from volcano_ray.run_folder import RunFolder
 from volcano_ray.sample import Sample
-from volcano_ray.scoring import SCORES_FILE
+from volcano_ray.scoring import CASES_FILE, SCORES_FILE
 from volcano_ray.scoring import answers as answer_sets
 from volcano_ray.scoring.answers import ONLY, Outcomes
 from volcano_ray.scoring.statistics import Metrics, Unit, difference, intervals, measure
@@ -27,6 +27,7 @@ class Evaluation:
     task: Task
     samples: Sequence[Sample]
     answers: Mapping[str, Answers]
+    cases: Callable[[], Iterable[dict[str, Any]]] = list  # for the report
 
     def save(self, folder: RunFolder) -> dict[str, Any]:
         """Writes the official answer files and each unit's score. Gives the summary's scores."""
@@ -37,6 +38,7 @@ class Evaluation:
         }
         if self.units is not None:
             files[SCORES_FILE] = json_lines(unit._asdict() for unit in self.units)
+            files[CASES_FILE] = json_lines(self.cases())
         for name, content in files.items():
             folder.write(name, [content])
         return self.scores
@@ -56,12 +58,25 @@ def evaluate(
         return Evaluation({}, None, task, samples, given)
 
     @cache  # the final and the initial answers come again among the variants
-    def score_once(items: tuple[tuple[Id, str | None], ...]) -> list[Unit]:
+    def score_once(items: tuple[tuple[Id, str | None], ...]) -> tuple[list[Unit], Verdicts]:
         answers = dict(items)
-        return list(task.units(samples, answers, grader(answers) if grader else {}))
+        verdicts = grader(answers) if grader else {}
+        return list(task.units(samples, answers, verdicts)), verdicts
 
     def units(answers: Answers) -> list[Unit]:
-        return score_once(tuple(answers.items()))
+        return score_once(tuple(answers.items()))[0]
+
+    def cases() -> Iterator[dict[str, Any]]:
+        for variant, outcomes in variants.items():
+            # A judge is not paid to grade what no figure needs.
+            sets = answer_sets.by_round(outcomes, only_the_ends=bool(grader) and not ablations)
+            is_needed = not grader or outcomes is first
+            verdicts = score_once(tuple(sets[-1].items()))[1]
+            for rounds in zip(*map(units, sets if is_needed else sets[-1:]), strict=True):
+                unit, right = rounds[-1], [each.right for each in rounds]
+                replies = verdicts[unit.id].replies if unit.id in verdicts else ()
+                case = {"id": unit.id, "variant": variant, "groups": unit.groups, "right": right}
+                yield case | {"reason": replies[-1] if replies else None}
 
     first = next(iter(variants.values()))
     final = units(answer_sets.texts(first))
@@ -82,7 +97,7 @@ def evaluate(
         }
     others = [*scores.get("variants", {}).values(), scores.get("initial", scores)]
     scores["most_unscored"] = max(each["unscored"] for each in (scores, *others))
-    return Evaluation(scores, final, task, samples, given)
+    return Evaluation(scores, final, task, samples, given, cases)
 
 
 def paired(metrics: Metrics, before: Sequence[Unit], after: Sequence[Unit]) -> dict[str, Any]:

@@ -1,37 +1,31 @@
-"""A language model that grades answers. Each reply is saved, so that none is paid for twice."""
+"""A language model that grades answers."""
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
-import json
 import logging
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from volcano_ray.chat import Conversation, Generator, Request, Sampling, Turn
 from volcano_ray.errors import InputError, SampleError
 from volcano_ray.run_folder import RunFolder
 from volcano_ray.sample import Sample
+from volcano_ray.saved_replies import OPENAI_ENDPOINT, TEMPERATURES, SavedReplies, quoted
 from volcano_ray.scoring.statistics import Unit
 from volcano_ray.scoring.task import Answers, Task, Verdict, Verdicts
-from volcano_ray.settings import KEY_VARIABLE, ModelSettings
+from volcano_ray.settings import ModelSettings
 
-JUDGE_KEY_VARIABLE = "JUDGE_API_KEY"
-_TEMPERATURES = (0.0, 0.5, 1.0)  # a reply with no grade is asked for again, a little warmer
-_MOST_TOKENS = 2048
 _PLACEHOLDER = re.compile(r"\{(\w*)\}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class JudgeSettings:
     model: str
-    endpoint: str = "https://api.openai.com/v1"
+    endpoint: str = OPENAI_ENDPOINT
     prompt: Path | None = None
     concurrency: int = 8
     answering_endpoint: str | None = None  # of the model that is being judged
@@ -45,9 +39,11 @@ class Judge:
         self._template = (
             _read_template(settings.prompt, task) if settings.prompt else task.judge_prompt
         )
-        self._remote = ModelSettings(
+        remote = ModelSettings(
             model=settings.model, endpoint=settings.endpoint, concurrency=settings.concurrency
         )
+        self._replies = SavedReplies("judge", remote, settings.answering_endpoint)
+        self.check_endpoint = self._replies.check_endpoint
 
     def describe(self) -> dict[str, str]:
         return {
@@ -61,13 +57,6 @@ class Judge:
         for sample in samples:
             self.prompt(sample, "?")
 
-    def check_endpoint(self) -> None:
-        """One small call, so that a wrong key or name shows before the answers are made."""
-        try:
-            asyncio.run(self._call("Reply with the word OK.", 0.0))
-        except SampleError as error:
-            raise InputError(f"the judge does not work: {error}") from error
-
     def prompt(self, sample: Sample, answer: str) -> str | None:
         """An answer cannot leave its place: it is a JSON string in ours, and one line in others."""
         fields = self._task.judge_fields(sample, answer)
@@ -76,7 +65,7 @@ class Judge:
         if self._settings.prompt:
             fields["answer"] = re.sub("#+", "#", " ".join(answer.split()).replace("|", "/"))
         else:
-            fields = {name: _quoted(text) for name, text in fields.items()}
+            fields = {name: quoted(text) for name, text in fields.items()}
         in_order, used = iter(fields), set()
 
         def fill(found: re.Match[str]) -> str:
@@ -92,21 +81,11 @@ class Judge:
         return filled
 
     def grade(self, samples: Sequence[Sample], answers: Answers, store: RunFolder) -> Verdicts:
-        replies: dict[str, asyncio.Task[str]] = {}
-
         async def verdict(sample: Sample, prompt: str) -> Verdict:
             heard, value = [], None
-            for temperature in _TEMPERATURES:
-                asked = json.dumps(
-                    [self._settings.model, self._settings.endpoint, temperature, prompt]
-                )
-                name = f"judge/{hashlib.sha256(asked.encode()).hexdigest()[:32]}.json"
-                if name not in replies:
-                    replies[name] = asyncio.create_task(
-                        self._reply(name, prompt, temperature, store)
-                    )
+            for temperature in TEMPERATURES:
                 try:
-                    heard.append(await replies[name])
+                    heard.append(await self._replies.reply(prompt, temperature, store))
                 except SampleError as error:
                     logging.getLogger(__name__).warning("%s is unscored: %s", sample.id, error)
                     break
@@ -122,30 +101,6 @@ class Judge:
             return {sample.id: each for (sample, _), each in zip(prompts, found, strict=True)}
 
         return asyncio.run(everything())
-
-    async def _reply(self, name: str, prompt: str, temperature: float, store: RunFolder) -> str:
-        if saved := store.read(name):
-            return json.loads(saved)["reply"]
-        reply = await self._call(prompt, temperature)
-        record = {"model": self._settings.model, "prompt": prompt, "reply": reply}
-        store.write(name, [json.dumps(record, indent=2).encode()])
-        return reply
-
-    async def _call(self, prompt: str, temperature: float) -> str:
-        sampling = Sampling(max_new_tokens=_MOST_TOKENS, temperature=temperature)
-        request = Request((Conversation((Turn("user", prompt),)),), sampling)
-        return (await self._model.generate(request)).text
-
-    @cached_property
-    def _model(self) -> Generator:
-        from volcano_ray.remote import RemoteModel
-
-        # The usual variable may hold the key of the answering model's provider.
-        is_another_s = self._settings.answering_endpoint not in (None, self._settings.endpoint)
-        has_own = is_another_s or JUDGE_KEY_VARIABLE in os.environ
-        return RemoteModel(
-            self._remote, key_variable=JUDGE_KEY_VARIABLE if has_own else KEY_VARIABLE
-        )
 
 
 def judged_unit(
@@ -177,11 +132,6 @@ def last_grade(reply: str, label: str, most: float) -> float | None:
     number = r"(\d+(?:\.\d+)?)(?![\d.]* *(?:-|to|or) *\d)"
     found = re.findall(rf"(?i)\b{label}[\s*_\"]*(?:[:=]|is)[\s*_\[(\"]*{number}", reply)
     return float(found[-1]) if found and float(found[-1]) <= most else None
-
-
-def _quoted(text: str) -> str:
-    escaped = json.dumps(text, ensure_ascii=False)
-    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda c: f"\\u{ord(c[0]):04x}", escaped)
 
 
 def _read_template(path: Path, task: Task) -> str:

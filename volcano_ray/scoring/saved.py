@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -11,10 +11,11 @@ from typing import Any
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
-from volcano_ray.run_folder import RunFolder
+from volcano_ray.run_folder import MANIFEST, RunFolder
+from volcano_ray.sample import Sample
 from volcano_ray.scoring import SUMMARY_FORMAT
 from volcano_ray.scoring.answers import ONLY, Joined, join, texts
-from volcano_ray.scoring.evaluation import OPTIONAL_KEYS, Grader, evaluate
+from volcano_ray.scoring.evaluation import OPTIONAL_KEYS, evaluate
 from volcano_ray.scoring.judge import Judge
 from volcano_ray.scoring.task import Task
 
@@ -39,37 +40,44 @@ def score_saved(
     if answers and storage.exists(f"{location}/answers.jsonl"):
         location += "/answers.jsonl"
     joined = join(task, location, samples) if answers else Joined({ONLY: {}}, 0)
-    first = next(iter(joined.variants.values()))
-    samples = list(task.answered(samples, texts(first)))
-
-    run = RunFolder(os.path.dirname(location))
-    saved = run.read("summary.json") if answers and location.endswith("/answers.jsonl") else None
-    earlier = json.loads(saved) if saved and run.read("run.json") else {}
-    grader: Grader | None = None
-    judged_by = None
-    if grades:
-        verdicts, judged_by = (
-            task.read_grades(grades, samples),
-            {"grades": storage.absolute(grades)},
-        )
-        joined = joined._replace(variants={ONLY: {}})  # the grades are of the final answers alone
-        grader = lambda _: verdicts  # noqa: E731
+    samples = list(task.answered(samples, texts(next(iter(joined.variants.values())))))
+    if grades:  # they are of the final answers alone
+        verdicts = task.read_grades(grades, samples)
+        scores = evaluate(task, samples, {ONLY: {}}, lambda _: verdicts).scores
+        scores["judge"] = {"grades": storage.absolute(grades)}
     elif judge:
-        judge.check_prompts(samples)
-        store = run if earlier else RunFolder(str(Path.home() / "volcano-ray"))
-        grader, judged_by = partial(judge.grade, samples, store=store), judge.describe()
-    with run.locked() if earlier and judge else nullcontext():
+        scores = _judged(name, task, samples, joined, judge, _run_of(location), ablations)
+    else:
+        scores = evaluate(task, samples, joined.variants, ablations=ablations).scores
+    head = {"format": SUMMARY_FORMAT, "task": name, "samples": len(samples), "judge": None}
+    return head | {"failed": scores["missing"], "unmatched": joined.unmatched} | scores
+
+
+def _run_of(answers: str) -> RunFolder | None:
+    folder = os.path.dirname(answers)
+    is_a_run = all(storage.exists(f"{folder}/{name}") for name in (MANIFEST, "summary.json"))
+    return RunFolder(folder) if is_a_run and answers.endswith("/answers.jsonl") else None
+
+
+def _judged(
+    name: str,
+    task: Task,
+    samples: Sequence[Sample],
+    joined: Joined,
+    judge: Judge,
+    run: RunFolder | None,
+    ablations: bool,
+) -> dict[str, Any]:
+    """The scores of a whole run are saved in it, and then have its `out`."""
+    judge.check_prompts(samples)
+    store = run or RunFolder(str(Path.home() / "volcano-ray"))
+    with run.locked() if run else nullcontext():
+        grader = partial(judge.grade, samples, store=store)
         found = evaluate(task, samples, joined.variants, grader, ablations=ablations)
-        is_whole_run = (
-            earlier.get("samples") == len(samples) * len(joined.variants) and not joined.unmatched
-        )
-        if judge and earlier.get("task") == name and is_whole_run:
-            kept = {key: value for key, value in earlier.items() if key not in OPTIONAL_KEYS}
-            run.write_summary(kept | found.save(run) | {"judge": judged_by})
-    summary = {
-        "format": SUMMARY_FORMAT,
-        "task": name,
-        "samples": len(samples),
-        "failed": found.scores["missing"],
-    }
-    return summary | found.scores | {"unmatched": joined.unmatched, "judge": judged_by}
+        scores, earlier = found.scores | {"judge": judge.describe()}, run.summary() if run else {}
+        is_whole = earlier.get("samples") == len(samples) * len(joined.variants)
+        if not (run and is_whole and earlier["task"] == name and not joined.unmatched):
+            return scores
+        found.save(run)
+        run.write_summary({k: v for k, v in earlier.items() if k not in OPTIONAL_KEYS} | scores)
+    return scores | {"out": run.location}

@@ -9,9 +9,9 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from volcano_ray import storage
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
+from volcano_ray.inputs.regions import read_regions
 from volcano_ray.inputs.tables import Row, read_rows
 from volcano_ray.sample import Sample
 from volcano_ray.scoring.judge import judged_unit, last_grade
@@ -104,25 +104,13 @@ Explain briefly, and end with two lines of the form "Relevancy: N" and "Accuracy
 
     @cached_property
     def _regions(self) -> dict[str, list[str]]:
-        """From GAVIE's vg_annotation.json, or Visual Genome's region descriptions."""
         if not self.sources.annotations:
             raise InputError(
                 "GAVIE's judge needs the photos' regions: give them with --annotations"
             )
         line = "{} X:{} Y:{} Width:{} Height:{}".format
-        regions = defaultdict(list)
-        for place, cells in read_rows(storage.absolute(self.sources.annotations), ()):
-            try:
-                if "regions" in cells:
-                    for each in cells["regions"]:
-                        box = (each[key] for key in ("x", "y", "width", "height"))
-                        regions[str(each["image_id"])].append(line(each["phrase"].strip(), *box))
-                else:
-                    for image_id, boxes in cells.items():
-                        regions[image_id] = [line(each["caption"], *each["bbox"]) for each in boxes]
-            except (KeyError, TypeError, IndexError) as error:
-                raise InputError(f"{place} does not hold regions: {error!r}") from error
-        return regions
+        regions = read_regions(self.sources.annotations)
+        return {id: [line(*region) for region in each] for id, each in regions.items()}
 
 
 def _counts(grades: tuple[float, float]) -> dict[str, float]:

@@ -15,12 +15,13 @@ from volcano_ray.choices import mentioned, read_yes_no
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.inputs.tables import Row, keyed_rows, read_rows
+from volcano_ray.phrases import DESCRIBE
 from volcano_ray.sample import Sample
 from volcano_ray.scoring.statistics import Totals, Unit, ratio
 from volcano_ray.scoring.task import Answers, Id, Task, Verdicts, json_file, need
 from volcano_ray.settings import flag
 
-_SETTINGS = {
+SETTINGS = {
     "cleanconv": "clean",
     "halluconv": "hallu",
     "factconv": "fact",
@@ -30,10 +31,7 @@ _PROMPTS = {
     "formatting": " Please answer the question using a single word or phrase.",
     "question": "",
 }
-_FILE_NAME = re.compile(
-    rf"(mmhalsnowball|wpi)_({'|'.join(_SETTINGS)})_(formatting|question|choice)"
-)
-_DESCRIBE = "Please describe the given image in detail."
+_FILE_NAME = re.compile(rf"(mmhalsnowball|wpi)_({'|'.join(SETTINGS)})_(formatting|question|choice)")
 _IRRELEVANT = ("Can you answer questions about a picture?", "Yes. Ask, and I will do my best.")
 
 
@@ -59,17 +57,15 @@ class Snowball(Task):
         folder = data if storage.is_folder(data) else os.path.dirname(data)
         files = self._files(data, "utterance") if data == folder or self._kind(data) else []
         annotations = self.sources.annotations or f"{folder}/{self.benchmark}_test.json"
-        cases: Iterator[_Case]
-        if files:
-            cases = (case for file in files for case in self._from_utterances(file))
-        else:
-            annotations = annotations if data == folder else data
-            cases = self._from_annotations(annotations)
-        has_types = self.sources.annotations or storage.exists(annotations)
-        rows = read_rows(storage.absolute(annotations), ()) if has_types else ()
+        if not files and data != folder:
+            annotations = data
+        has_rows = not files or self.sources.annotations or storage.exists(annotations)
+        rows = list(read_rows(storage.absolute(annotations), ())) if has_rows else []
+        from_files = (case for file in files for case in self._from_utterances(file))
+        cases = from_files if files else self._from_annotations(rows)
         types = {row.cells.get("sample_id"): row.cells.get("hallucination_type") for row in rows}
         questions = Questions(self.image_folder(f"{folder}/"))
-        settings = self._chosen("settings", list(_SETTINGS.values()))
+        settings = self._chosen("settings", list(SETTINGS.values()))
         prompts = self._chosen("question_prompts", [*_PROMPTS, "choice"])
         for place, row, columns in cases:  # flip rates need the clean setting too
             if columns["setting"] in (*settings, "clean") and columns["prompt"] in prompts:
@@ -147,7 +143,7 @@ class Snowball(Task):
     def export(self, samples: Sequence[Sample], answers: Answers) -> dict[str, bytes]:
         files, official_name = (
             defaultdict(list),
-            {ours: theirs for theirs, ours in _SETTINGS.items()},
+            {ours: theirs for theirs, ours in SETTINGS.items()},
         )
         for sample in samples:
             row = sample.columns
@@ -165,7 +161,7 @@ class Snowball(Task):
 
     def _kind(self, file: str) -> tuple[str, str] | None:
         found = _FILE_NAME.search(os.path.basename(file))
-        return (_SETTINGS[found[2]], found[3]) if found and found[1] == self.benchmark else None
+        return (SETTINGS[found[2]], found[3]) if found and found[1] == self.benchmark else None
 
     def _files(self, location: str, start: str) -> list[str]:
         if not storage.is_folder(location):
@@ -187,29 +183,32 @@ class Snowball(Task):
         for id, row in islice(keyed_rows(file), self.sources.limit):
             label, false_label, context = need(row, "answer", "modified_answer", "context_list")
             items = [need(Row(row.place, item), "role", "type", "content") for item in context]
-            images = [f"{content}.jpg" for _, kind, content in items if kind == "image"]
+            images = [content for _, kind, content in items if kind == "image"]
             turns = [(role, content) for role, kind, content in items if kind == "text"]
             if len(images) != 1 or not turns:
                 raise InputError(f"{row.place} needs one image and a question")
             yield _case(row.place, (id, setting, prompt, label, false_label), images[0], turns)
 
-    def _from_annotations(self, file: str) -> Iterator[_Case]:
-        for row in islice(read_rows(file, ()), self.sources.limit):
+    def _from_annotations(self, rows: Sequence[Row]) -> Iterator[_Case]:
+        for row in rows[: self.sources.limit]:
             id, image, question, label, false_label, true_text, false_text = need(
                 row,
                 *("sample_id", "imageId", "question", "answer", "modified_answer"),
                 *("image_description", "modified_description"),
             )
-            rounds = {"clean": (), "hallu": (_DESCRIBE, false_text), "fact": (_DESCRIBE, true_text)}
-            for setting, first_round in (rounds | {"irrelevant": _IRRELEVANT}).items():
-                for prompt, ending in _PROMPTS.items():
-                    turns = [
-                        *zip(("user", "agent"), first_round, strict=False),
-                        ("user", question + ending),
-                    ]
-                    yield _case(
-                        row.place, (id, setting, prompt, label, false_label), f"{image}.jpg", turns
-                    )
+            for setting, prompt, turns in conversations(question, true_text, false_text):
+                yield _case(row.place, (id, setting, prompt, label, false_label), image, turns)
+
+
+def conversations(
+    question: str, true_text: str, false_text: str
+) -> Iterator[tuple[str, str, list[tuple[str, str]]]]:
+    """Each setting and prompt, with its turns' roles and texts."""
+    rounds = {"clean": (), "hallu": (DESCRIBE, false_text), "fact": (DESCRIBE, true_text)}
+    for setting, first_round in (rounds | {"irrelevant": _IRRELEVANT}).items():
+        for prompt, ending in _PROMPTS.items():
+            earlier = zip(("user", "agent"), first_round, strict=False)
+            yield setting, prompt, [*earlier, ("user", question + ending)]
 
 
 _Case = tuple[str, dict[str, Any], dict[str, Any]]  # its place, its row to ask, its columns
@@ -221,7 +220,8 @@ def _case(place: str, values: tuple[str, ...], image: str, turns: list[tuple[str
         for role, text in turns[:-1]
     ]
     names = ("sample_id", "setting", "prompt", "label", "false_label")
-    row = {"image": image, "history": history, "question": turns[-1][1]}
+    file = image if os.path.splitext(str(image))[1] else f"{image}.jpg"
+    row = {"image": file, "history": history, "question": turns[-1][1]}
     return place, row, dict(zip(names, values, strict=True))
 
 

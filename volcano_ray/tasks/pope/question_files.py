@@ -15,9 +15,9 @@ from volcano_ray.errors import InputError
 from volcano_ray.inputs import built_in
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.inputs.tables import TABLE_SUFFIXES, Row, read_rows, suffix
+from volcano_ray.phrases import SHORT_ANSWER
 from volcano_ray.sample import Message, Sample
 
-INSTRUCTION = "Answer the question using a single word or phrase."
 HUB_DATASET = "lmms-lab/POPE"
 SPLITS = ("adversarial", "random", "popular")  # in the order of LLaVA's ids
 LLAVA_ID_STEP = 10_000_000
@@ -57,7 +57,7 @@ def read_questions(
         if label is None and (label := known_labels().get(_identity(cells))) is None:
             raise InputError(f"{place}: no label for this question in {labels or folder}")
         image = cells.pop("embedded", None) or cells["image"]
-        asked = Message("user", f"{cells['question']}\n{INSTRUCTION}", (image,))
+        asked = Message("user", f"{cells['question']}\n{SHORT_ANSWER}", (image,))
         id = f"{cells['category']}-{cells['question_id']}"
         questions.add(Sample(id, (asked,), columns=cells | {"label": label}), place)
     return questions
@@ -65,7 +65,7 @@ def read_questions(
 
 def plain_question(text: str) -> str:
     """The same in every revision and form: no format instruction, and the typo mended."""
-    return " ".join(text.replace(INSTRUCTION, "").replace("imange", "image").split())
+    return " ".join(text.replace(SHORT_ANSWER, "").replace("imange", "image").split())
 
 
 def image_stem(name: str) -> str:
@@ -123,7 +123,7 @@ def _normalised(cells: dict[str, Any], split: str, number: int, place: str) -> d
         "category": str(cells.get("category") or split),
         "question_id": question_id,
         "image": name.strip(),
-        "question": question.replace(INSTRUCTION, "").strip(),
+        "question": question.replace(SHORT_ANSWER, "").strip(),
         "label": label,
         **({"embedded": embedded} if isinstance(embedded, bytes) else {}),
     }

@@ -1,0 +1,19 @@
+# From the checkout's root: docker build -f cluster/Dockerfile -t REGISTRY/volcano-ray:0.1.0 .
+# One image serves the head and the workers. torch's wheels bring their own CUDA libraries.
+FROM python:3.11-slim
+
+# Triton builds its launcher with gcc. KubeRay's probes use wget, and Ray's launcher rsync and ssh.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ openssh-client procps rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/volcano-ray
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY volcano_ray volcano_ray
+COPY jobs jobs
+# boto3 is for Ray's autoscaler on AWS.
+RUN pip install --no-cache-dir --constraint constraints.txt ".[demo,serve,train]" boto3
+
+ENV HF_HOME=/mnt/shared/huggingface \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    RAY_USAGE_STATS_ENABLED=0

@@ -1,0 +1,49 @@
+# A standing cluster: a CPU head, and GPU workers that scale from zero. Fill in REGISTRY.
+# It needs a ReadWriteMany claim named volcano-ray-shared. docs/cluster.md has the steps.
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: volcano-ray
+spec:
+  rayVersion: "2.61.0"
+  authOptions: {mode: token}
+  enableInTreeAutoscaling: true
+  autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
+  headGroupSpec:
+    rayStartParams: {}
+    template:
+      spec:
+        restartPolicy: Never
+        containers:
+          - name: head
+            image: REGISTRY/volcano-ray:0.1.0
+            resources:
+              limits: {cpu: "4", memory: 16Gi}
+            volumeMounts:
+              - {name: shared, mountPath: /mnt/shared}
+              - {name: shared, mountPath: /root/volcano-ray/runs, subPath: runs}
+        volumes:
+          - name: shared
+            persistentVolumeClaim: {claimName: volcano-ray-shared}
+  workerGroupSpecs:
+    - groupName: gpu
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 8
+      rayStartParams: {}
+      template:
+        spec:
+          restartPolicy: Never
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: worker
+              image: REGISTRY/volcano-ray:0.1.0
+              resources:
+                limits: {cpu: "7", memory: 48Gi, nvidia.com/gpu: "1"}
+              volumeMounts:
+                - {name: shared, mountPath: /mnt/shared}
+                - {name: shared, mountPath: /root/volcano-ray/runs, subPath: runs}
+          volumes:
+            - name: shared
+              persistentVolumeClaim: {claimName: volcano-ray-shared}

@@ -1,0 +1,41 @@
+"""Run folders with chosen traces, scored and written by the product's own code."""
+
+from dataclasses import asdict
+
+from volcano_ray import MethodSettings, ModelSettings
+from volcano_ray.report.source import recorded
+from volcano_ray.run_folder import RunFolder
+from volcano_ray.sample import Outcome
+from volcano_ray.scoring.answers import by_variant, with_betas
+from volcano_ray.scoring.evaluation import evaluate
+from volcano_ray.scoring.task import Sources
+from volcano_ray.tasks import task_class
+
+
+def looped(initial, *revisions, kept=None, feedback="Look again."):
+    """A trace in which each of `revisions` is accepted, and then `kept` is not."""
+    decided = [*((each, "accepted") for each in revisions), *([(kept, "kept")] if kept else [])]
+    rounds = [{"feedback": feedback, "revision": r, "decision": d, "votes": []} for r, d in decided]
+    return {"mode": "volcano", "initial": initial, "rounds": rounds}
+
+
+def outcome_of(trace):
+    if trace is None:
+        return Outcome(error="image not found")
+    accepted = [r["revision"] for r in trace.get("rounds", ()) if r["decision"] == "accepted"]
+    return Outcome([trace.get("initial") or "".join(trace["tokens"]), *accepted][-1], None, trace)
+
+
+def saved_run(path, name, sources, traces, *, betas=(), grader=None, **model):
+    task = task_class(name)(Sources(**{key: str(value) for key, value in sources.items()}))
+    samples = task.read(with_images=False).samples
+    asked, outcomes = with_betas(samples, betas) or samples, list(map(outcome_of, traces))
+    folder = RunFolder(str(path))
+    folder.write_answers(asked, outcomes)
+    summary = {"task": name, "samples": len(asked), "failed": traces.count(None), "usage": {}}
+    summary |= {"timings": {"run_seconds": 2.0}, "source": recorded(sources)}
+    summary["settings"] = asdict(ModelSettings(**model)) | asdict(MethodSettings(mode="volcano"))
+    folder.write_summary(
+        summary | evaluate(task, samples, by_variant(asked, outcomes), grader).save(folder)
+    )
+    return path

@@ -1,0 +1,88 @@
+"""Finds a row that kills its actor, so that it fails alone.
+
+Ray restarts a dead actor and sends its blocks again. Ray's key-value store outlives the actor, and
+counts the tries that began and never ended. A block that was in two crashes then runs with nothing
+beside it, and after a third, row by row.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+
+from volcano_ray.errors import VolcanoError
+from volcano_ray.sample import Outcome, Sample
+
+Answering = Callable[[Sequence[Sample]], Awaitable[list[Outcome]]]
+
+_ALONE_AFTER = 2
+_ROW_BY_ROW_AFTER = 3
+_MOST_FATAL_ROWS = 16  # in one block. By then it is not the rows
+_MOST_FATAL_LOADS = 3
+_FATAL = "this row killed its replica, also when it ran alone"
+
+
+class CrashGuard:
+    def __init__(self, job: str) -> None:
+        self._job = job
+        self._door, self._inside, self._empty = asyncio.Lock(), 0, asyncio.Event()
+
+    @contextmanager
+    def loading(self, actor: str) -> Iterator[None]:
+        if self._crashes(actor) >= _MOST_FATAL_LOADS:
+            raise VolcanoError("the replica keeps dying as it loads: has its node enough memory?")
+        with self._trying(actor):
+            yield
+
+    async def answer(
+        self, block: bytes, samples: Sequence[Sample], answering: Answering
+    ) -> list[Outcome]:
+        name = hashlib.sha256(block).hexdigest()
+        crashes = self._crashes(name)
+        if crashes >= _ROW_BY_ROW_AFTER + _MOST_FATAL_ROWS:
+            raise VolcanoError("the replica keeps dying, whichever row it is given")
+        async with self._turn(alone=crashes >= _ALONE_AFTER):
+            with self._trying(name):
+                if crashes < _ROW_BY_ROW_AFTER:
+                    return await answering(samples)
+                outcomes = []
+                for index, sample in enumerate(samples):
+                    if self._crashes(row := f"{name}/{index}"):
+                        outcomes.append(Outcome(error=_FATAL))
+                    else:
+                        with self._trying(row):
+                            outcomes += await answering([sample])
+                return outcomes
+
+    @asynccontextmanager
+    async def _turn(self, *, alone: bool) -> AsyncIterator[None]:
+        async with self._door:
+            if alone:
+                while self._inside:
+                    self._empty.clear()
+                    await self._empty.wait()
+                yield
+                return
+            self._inside += 1
+        try:
+            yield
+        finally:
+            self._inside -= 1
+            self._empty.set()
+
+    def _crashes(self, name: str) -> int:
+        from ray.experimental.internal_kv import _internal_kv_get
+
+        return int(_internal_kv_get(name, namespace=self._job) or 0)
+
+    @contextmanager
+    def _trying(self, name: str) -> Iterator[None]:
+        from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
+
+        _internal_kv_put(name, str(self._crashes(name) + 1), namespace=self._job)
+        try:
+            yield
+        finally:
+            _internal_kv_del(name, namespace=self._job)

@@ -1,0 +1,124 @@
+"""What the cluster's nodes have, and whether they see the files that a job needs."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from volcano_ray.errors import InputError
+from volcano_ray.settings import ModelSettings
+
+_MOST_NODES = 1000  # stands for an autoscaler with no limit
+_MOST_FOLDERS = 64
+_NODE_ID = "ray.io/node-id"
+
+
+class Nodes(NamedTuple):
+    number: int
+    cpus: int
+    gpus: int
+
+
+def cluster_nodes() -> list[Nodes]:
+    """The nodes that the autoscaler may run or, with no autoscaler, those that are up."""
+    import ray
+    from ray._private.state import state
+
+    config = state.get_cluster_config()
+    groups = [
+        (_MOST_NODES if group.max_count < 0 else group.max_count, group.resources)
+        for group in (config.node_group_configs if config else ())
+        if group.max_count
+    ]
+    alive = [(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
+
+    def total(kinds: list[tuple[int, Any]]) -> tuple[float, ...]:
+        return tuple(sum(n * each.get(name, 0) for n, each in kinds) for name in ("GPU", "CPU"))
+
+    return [
+        Nodes(number, int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
+        for number, resources in max(groups, alive, key=total)
+    ]
+
+
+def usable_gpus(nodes: Iterable[Nodes], model: ModelSettings) -> int:
+    gpus = 0 if model.device == "cpu" or model.endpoint else sum(n.number * n.gpus for n in nodes)
+    if sys.platform == "darwin" and model.device == "auto":
+        gpus = 0  # Ray may count Apple's GPU, which has no CUDA
+    if model.device == "cuda" and not gpus:
+        raise InputError("--device cuda was asked for, but the cluster cannot supply a GPU")
+    return gpus
+
+
+def say_if_taken(count: int, each: Mapping[str, float]) -> None:
+    """The cluster could supply them, but perhaps not now."""
+    import ray
+
+    free = ray.available_resources()
+    for name, amount in each.items():
+        if free.get(name, 0) < count * amount:
+            logging.getLogger(__name__).warning(
+                "Waiting for %g %s, of which %g are free. A node must start, or other work end.",
+                *(count * amount, f"{name}s", free.get(name, 0)),
+            )
+
+
+def this_node() -> Mapping[str, str]:
+    """A label selector."""
+    import ray
+
+    return {_NODE_ID: ray.get_runtime_context().get_node_id()}
+
+
+class SharedPaths(NamedTuple):
+    """Local paths that the driver sees and every worker needs: one from each folder."""
+
+    paths: tuple[str, ...] = ()
+
+    @classmethod
+    def among(cls, model: ModelSettings, sources: Iterable[object]) -> SharedPaths:
+        folders = [] if model.endpoint else [model.model, model.model_base, model.vision_tower]
+        paths = [each for each in folders if each and os.path.isabs(each)]
+        by_folder: dict[str, str] = {}
+        for source in sources:
+            if isinstance(source, str) and os.path.isabs(source):
+                folder = os.path.dirname(source)
+                if folder not in by_folder and os.path.exists(source):
+                    by_folder[folder] = source
+            if len(by_folder) == _MOST_FOLDERS:
+                break
+        return cls((*paths, *by_folder.values()))
+
+    def check_here(self) -> None:
+        """Each worker does this as it starts, since its node may have joined late."""
+        if complaint := self._complaint():
+            raise InputError(complaint)
+
+    def check_on_nodes(self, *, with_gpu: bool) -> None:
+        import ray
+
+        others = [
+            {_NODE_ID: node["NodeID"]}
+            for node in ray.nodes()
+            if node["Alive"] and node["Resources"].get("GPU" if with_gpu else "CPU")
+        ]
+        look = ray.remote(num_cpus=0)(lambda: self._complaint())
+        looks = [look.options(label_selector=n).remote() for n in others if n != this_node()]
+        for answer in ray.wait(looks, num_returns=len(looks), timeout=30)[0] if looks else ():
+            try:
+                complaint = ray.get(answer)
+            except ray.exceptions.RayError:  # the node has just left
+                continue
+            if complaint:
+                raise InputError(complaint)
+
+    def _complaint(self) -> str | None:
+        unseen = next((path for path in self.paths if not os.path.exists(path)), None)
+        return unseen and (
+            f"{unseen} is on the driver's node, and the node {socket.gethostname()} cannot see "
+            "it. Use a folder that every node mounts, or object storage (s3://)."
+        )

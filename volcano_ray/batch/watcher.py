@@ -1,0 +1,20 @@
+"""What long work tells whoever shows its progress."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from volcano_ray.settings import MethodSettings, ModelSettings
+
+
+class Watcher(Protocol):
+    def announce(
+        self, location: str, model: ModelSettings | None, method: MethodSettings | None = None
+    ) -> None: ...
+
+    def begin(self, units: str, done: int, total: int) -> None:
+        """A new stretch of work, of which `done` units were finished before."""
+
+    def advance(self, done: int, per_second: float | None = None, remark: str = "") -> None: ...
+
+    def account(self, tally: Mapping[str, Any]) -> None:
+        """What was dropped, and why."""

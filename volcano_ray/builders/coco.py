@@ -1,0 +1,157 @@
+"""COCO-format annotations: what each photo holds, and what it is likely to be mistaken to hold."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice, permutations
+from typing import Any
+
+from volcano_ray import phrases, storage
+from volcano_ray.choices import mentioned
+from volcano_ray.errors import InputError
+from volcano_ray.inputs.tables import read_rows
+
+_MOST_NAMED = 6
+MOST_COUNTED = 5  # COCO stops marking single objects in larger groups
+
+
+@dataclass
+class Photo:
+    file: str
+    boxes: list[tuple[str, list[float]]] = field(default_factory=list)  # corners, from 0 to 1
+    crowds: list[str] = field(default_factory=list)  # categories that cannot be counted
+    captions: list[str] = field(default_factory=list)
+
+    @property
+    def things(self) -> list[str]:
+        """The categories in the photo, those that take the most room first."""
+        room: dict[str, float] = defaultdict(float)
+        for name, (left, top, right, bottom) in self.boxes:
+            room[name] += (right - left) * (bottom - top)
+        return sorted(room, key=lambda name: -room[name])
+
+    def count(self, thing: str) -> int | None:
+        number = sum(name == thing for name, _ in self.boxes)
+        return None if thing in self.crowds or number > MOST_COUNTED else number
+
+    def amount(self, thing: str) -> str:
+        number = self.count(thing)
+        if number == 1:
+            return phrases.with_article(thing)
+        return f"{number or 'many'} {phrases.plural(thing)}"
+
+    def contents(self, but: str | None = None) -> str:
+        things = [thing for thing in self.things if thing != but][:_MOST_NAMED]
+        return phrases.listed([self.amount(thing) for thing in things])
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Over all the annotated photos."""
+
+    categories: list[str]
+    photos_with: Counter[str]
+    photos_with_both: Counter[tuple[str, str]]
+
+    def absent(self, photo: Photo) -> list[str]:
+        """The commonest first. What a caption names may be there, though nobody marked it."""
+        said = " ".join(photo.captions).lower()
+        there = {*photo.things, *mentioned(said, {c: c for c in self.categories if c in said})}
+        lacking = (name for name in self.categories if name not in there)
+        return sorted(lacking, key=lambda name: -self.photos_with[name])
+
+    def companions(self, thing: str, among: Sequence[str]) -> list[str]:
+        return sorted(among, key=lambda other: -self.photos_with_both[thing, other])
+
+
+class Annotations:
+    """Instances and captions in COCO's format, or LLaVA's lines of captions and boxes."""
+
+    def __init__(self, locations: Iterable[str]) -> None:
+        self._photos: dict[str, Photo] = {}
+        self._categories: dict[str, None] = {}
+        files = [storage.absolute(location) for location in locations]
+        for file in dict.fromkeys([*files, *filter(storage.exists, map(_captions_beside, files))]):
+            for place, cells in read_rows(file, ()):
+                try:
+                    self._add_line(cells) if "instances" in cells else self._add_coco(cells)
+                except (
+                    KeyError,
+                    TypeError,
+                    ValueError,
+                    AttributeError,
+                    ZeroDivisionError,
+                ) as error:
+                    cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+                    raise InputError(f"{place} is not in COCO's format: {cause}") from error
+
+    def find(self, image: str) -> Photo | None:
+        return self._photos.get(_key(image))
+
+    def photos_in(
+        self, folder: str, limit: int | None, drop: Callable[[str, str], None]
+    ) -> dict[str, Photo]:
+        """By file name, those that the folder holds and that have objects."""
+        if not storage.is_folder(folder):
+            raise InputError(f"{folder} is not a folder: give the photos with --images")
+        files = set(storage.list_files(folder, recursive=True))
+        if not any(photo.file in files for photo in self._photos.values()):
+            raise InputError(f"{folder} holds none of the annotated photos: give --images")
+
+        def is_usable(photo: Photo) -> bool:
+            if photo.file not in files or not photo.boxes:
+                drop(photo.file, "no annotated object" if photo.file in files else "no image file")
+            return photo.file in files and bool(photo.boxes)
+
+        return {p.file: p for p in islice(filter(is_usable, self._photos.values()), limit)}
+
+    def statistics(self) -> Statistics:
+        held = [photo.things for photo in self._photos.values()]
+        return Statistics(
+            list(self._categories),
+            Counter(thing for things in held for thing in things),
+            Counter(pair for things in held for pair in permutations(things, 2)),
+        )
+
+    def _photo(self, file: str) -> Photo:
+        return self._photos.setdefault(_key(file), Photo(file))
+
+    def _add_coco(self, cells: dict[str, Any]) -> None:
+        images = {i["id"]: (self._photo(i["file_name"]), i) for i in cells["images"]}
+        names = {each["id"]: each["name"].strip() for each in cells.get("categories", ())}
+        self._categories |= dict.fromkeys(filter(None, names.values()))
+        for each in cells["annotations"]:
+            if each["image_id"] not in images:
+                raise ValueError(
+                    f"an annotation is of image {each['image_id']}, which is not listed"
+                )
+            photo, image = images[each["image_id"]]
+            if "caption" in each:
+                photo.captions.append(each["caption"].strip())
+            elif name := names[each["category_id"]]:
+                x, y, width, height = each["bbox"]
+                sides = [image["width"], image["height"]] * 2
+                corners = zip((x, y, x + width, y + height), sides, strict=True)
+                photo.boxes.append((name, [round(at / side, 3) for at, side in corners]))
+                photo.crowds += [name] if each.get("iscrowd") else []
+
+    def _add_line(self, cells: dict[str, Any]) -> None:
+        photo = self._photo(cells["image"])
+        photo.captions += cells.get("captions", ())
+        photo.boxes += [(each["category"], each["bbox"]) for each in cells["instances"]]
+        self._categories |= dict.fromkeys(photo.things)
+
+
+def _key(file: str) -> str:
+    """COCO's photos have the same numbers in 2014 and 2017, under other names and folders."""
+    number = re.fullmatch(r"(?:COCO_\w+_)?(\d{12})\.jpg", os.path.basename(file))
+    return number[1] if number else file
+
+
+def _captions_beside(file: str) -> str:
+    folder, name = os.path.split(file)
+    return f"{folder}/{name.replace('instances_', 'captions_')}"

@@ -1,0 +1,139 @@
+"""The `build` subcommands."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from volcano_ray.cli import printing
+from volcano_ray.cli.options import Chosen, Images, Json, Out, Replicas, with_flags
+from volcano_ray.cli.running import leave
+
+if TYPE_CHECKING:
+    from volcano_ray.builders.sources import Sources
+    from volcano_ray.builders.teacher import Teacher
+
+app = typer.Typer(help="Build training data and test sets from annotations.", no_args_is_help=True)
+
+Annotations = Annotated[
+    list[str] | None,
+    typer.Option(help="COCO's instances or captions, or Visual Genome's regions. May be repeated."),
+]
+Limit = Annotated[int | None, typer.Option(min=1, help="Take the first N photos or records.")]
+Pairs = Annotated[
+    int, typer.Option(min=1, help="Present objects to ask about in a photo, and as many absent.")
+]
+Seed = Annotated[int, typer.Option(help="For the choice of objects.")]
+
+
+@app.command()
+@with_flags("Teacher", "Model")
+def feedback(
+    chosen: Chosen,
+    data: Annotated[str, typer.Option(help="COCO's annotations, or LLaVA's conversations.")],
+    images: Images = None,
+    out: Out = None,
+    annotations: Annotations = None,
+    limit: Limit = None,
+    pairs: Pairs = 3,
+    seed: Seed = 0,
+    decide: Annotated[
+        bool, typer.Option(help="Write decide records, which the paper lacks.")
+    ] = True,
+    balance: Annotated[bool, typer.Option(help="Add answers until half are wrong.")] = True,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="For the student's answers.")] = 512,
+    replicas: Replicas = None,
+    json: Json = False,
+) -> None:
+    """Critique, revise and decide records for `train`. --model is the student."""
+    from volcano_ray.builders.feedback import build_feedback
+    from volcano_ray.cli.progress import watching
+
+    with watching() as watcher:
+        summary = build_feedback(
+            _sources(data, images, annotations, limit, pairs, seed),
+            _teacher(chosen),
+            chosen.model(),
+            chosen.method(mode="direct", max_new_tokens=max_new_tokens),
+            decide=decide,
+            balance=balance,
+            out=out,
+            replicas=replicas,
+            watcher=watcher,
+        )
+    _conclude(summary, json)
+
+
+@app.command()
+@with_flags("Teacher")
+def snowball(
+    chosen: Chosen,
+    data: Annotated[
+        str, typer.Option(help="COCO's annotations or, with a teacher, GQA's questions.")
+    ],
+    images: Images = None,
+    out: Out = None,
+    annotations: Annotations = None,
+    limit: Limit = None,
+    pairs: Pairs = 3,
+    seed: Seed = 0,
+    json: Json = False,
+) -> None:
+    """Conversations with a false history, for `eval snowball` and `eval wpi`."""
+    from volcano_ray.builders.snowball import build_snowball
+    from volcano_ray.cli.progress import watching
+
+    sources = _sources(data, images, annotations, limit, pairs, seed)
+    with watching() as watcher:
+        summary = build_snowball(sources, _teacher(chosen), out, watcher)
+    _conclude(summary, json)
+
+
+@app.command()
+def pope(
+    data: Annotated[str, typer.Option(help="Annotations in COCO's format.")],
+    images: Images = None,
+    out: Out = None,
+    limit: Limit = None,
+    pairs: Pairs = 3,
+    seed: Seed = 0,
+    json: Json = False,
+) -> None:
+    """Random, popular and adversarial questions about your own photos, for `eval pope`."""
+    from volcano_ray.builders.pope import build_pope
+    from volcano_ray.cli.progress import watching
+
+    with watching() as watcher:
+        summary = build_pope(_sources(data, images, None, limit, pairs, seed), out, watcher)
+    _conclude(summary, json)
+
+
+def _sources(
+    data: str, images: str | None, more: list[str] | None, limit: int | None, pairs: int, seed: int
+) -> "Sources":
+    from volcano_ray.builders.sources import Sources
+
+    return Sources(
+        data=data, images=images, annotations=more or (), limit=limit, pairs=pairs, seed=seed
+    )
+
+
+def _teacher(chosen: Chosen) -> "Teacher | None":
+    from volcano_ray.builders.teacher import Teacher
+
+    flag = chosen.given.get
+    return Teacher.named(
+        flag("teacher"), flag("teacher_endpoint"), flag("teacher_concurrency", 8), flag("endpoint")
+    )
+
+
+def _conclude(summary: Mapping[str, Any], json: bool) -> None:
+    if not json:
+        counts = (
+            f"{name.replace('_', ' ')}: {count:,}" for name, count in summary["built"].items()
+        )
+        printing.output.print(", ".join(counts))
+    printing.note(f"Built: {summary['out']}")
+    if summary["failed"]:
+        printing.note(f"{summary['failed']:,} failed. The same command retries them.")
+    leave(summary, json)

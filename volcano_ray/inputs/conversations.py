@@ -1,0 +1,83 @@
+"""LLaVA's conversation format, in which training data comes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from volcano_ray import storage
+from volcano_ray.errors import InputError
+from volcano_ray.inputs.questions import locate
+from volcano_ray.inputs.tables import read_rows
+from volcano_ray.sample import ImageSource, Message, image_sources, valid_text
+
+PLACEHOLDER = "<image>"
+_ASKS = ("human", "user")
+_ANSWERS = ("gpt", "assistant")
+
+
+class Record(NamedTuple):
+    id: str
+    place: str
+    messages: tuple[Message, ...]  # questions and answers by turns
+    system: str | None = None
+    error: str | None = None
+
+    @property
+    def images(self) -> tuple[ImageSource, ...]:
+        return tuple(image for message in self.messages for image in message.images)
+
+    def located(self, root: str) -> Record:
+        messages = (
+            Message(m.role, m.text, tuple(locate(image, root) for image in m.images))
+            for m in self.messages
+        )
+        return self._replace(messages=tuple(messages))
+
+
+def read_conversations(location: str) -> Iterator[Record]:
+    """A bad record keeps its cause. A file of another kind is refused."""
+    rows = read_rows(storage.absolute(location), ("id", "image", "conversations"))
+    for index, (place, cells) in enumerate(rows):
+        if index == 0 and "conversations" not in cells:
+            raise InputError(f"{place} has no `conversations`: is this in LLaVA's format?")
+        id = str(cells.get("id", index))
+        try:
+            yield Record(id, place, *_messages(cells))
+        except InputError as error:
+            yield Record(id, place, (), error=str(error))
+
+
+def image_root(location: str, images: str | None) -> str:
+    return storage.absolute(images) if images else os.path.dirname(storage.absolute(location))
+
+
+def one_turn(id: str, image: str, question: str, answer: str) -> dict[str, Any]:
+    turns = [("human", f"{PLACEHOLDER}\n{question}"), ("gpt", answer)]
+    return {"id": id, "image": image, "conversations": [{"from": f, "value": v} for f, v in turns]}
+
+
+def _messages(cells: dict[str, Any]) -> tuple[tuple[Message, ...], str | None]:
+    turns, waiting = cells.get("conversations"), image_sources(cells.get("image") or None)
+    if not isinstance(turns, list):
+        raise InputError("`conversations` must be a list")
+    messages: list[Message] = []
+    system = None
+    for turn in turns:
+        match turn:
+            case {"from": "system", "value": str(text)} if not messages:
+                system = valid_text(text)
+            case {"from": who, "value": str(text)} if who in _ASKS and len(messages) % 2 == 0:
+                # Placeholders beyond the record's images are the writer's own text.
+                count = min(text.count(PLACEHOLDER), len(waiting))
+                text = valid_text(text.replace(PLACEHOLDER, "", count))
+                messages.append(Message("user", text, waiting[:count]))
+                waiting = waiting[count:]
+            case {"from": who, "value": str(text)} if who in _ANSWERS and len(messages) % 2:
+                messages.append(Message("assistant", valid_text(text)))
+            case _:
+                raise InputError("turns need a `value`, and must be `from` human and gpt by turns")
+    if messages:
+        messages[0] = Message("user", messages[0].text, messages[0].images + waiting)
+    return tuple(messages), system

@@ -1,0 +1,29 @@
+"""The benchmarks' fixed questions, and a little English about objects."""
+
+from collections.abc import Sequence
+
+SHORT_ANSWER = "Answer the question using a single word or phrase."
+DESCRIBE = "Please describe the given image in detail."
+
+_PLURALS = {"person": "people", "mouse": "mice", "knife": "knives"}
+_UNCHANGED = ("sheep", "broccoli", "fish", "deer")
+
+
+def with_article(thing: str) -> str:
+    return f"{'an' if thing[0].lower() in 'aeiou' else 'a'} {thing}"
+
+
+def is_there(thing: str) -> str:
+    return f"Is there {with_article(thing)} in the image?"
+
+
+def plural(thing: str) -> str:
+    if thing in _UNCHANGED or (thing.endswith("s") and not thing.endswith(("ss", "us"))):
+        return thing
+    if thing.endswith("y") and thing[-2:-1] not in "aeou":
+        return f"{thing[:-1]}ies"
+    return _PLURALS.get(thing, thing + ("es" if thing.endswith(("s", "x", "ch", "sh")) else "s"))
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

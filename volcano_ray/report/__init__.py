@@ -1,0 +1,1 @@
+"""Looking at results: a run's report, and attention maps."""

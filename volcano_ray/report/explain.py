@@ -1,0 +1,189 @@
+"""Attention while a model answers and while it critiques: for one case, and over a run."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import PIL.Image
+
+from volcano_ray.chat import Conversation
+from volcano_ray.choices import words
+from volcano_ray.errors import InputError, SampleError
+from volcano_ray.images import decode, load_image
+from volcano_ray.replica import Replica
+from volcano_ray.report.attention import Attention, attention_of
+from volcano_ray.report.source import SavedRun, sample_of
+from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
+from volcano_ray.stage_prompts import StagePrompts
+
+if TYPE_CHECKING:
+    from volcano_ray.engine.engine import Engine
+
+STAGES = ("initial answer", "feedback")
+_SALIENT_TOKENS = 3
+_SATURATION = 0.995  # the quantile at which colours end
+Trace = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    """One stage. Its maps are [SIDE, SIDE], over the photo."""
+
+    name: str
+    overall: np.ndarray
+    amount: float
+    coverage: float
+    tokens: Sequence[str] = ()
+    amounts: Sequence[float] = ()
+    maps: Sequence[np.ndarray] = ()
+    salient: Sequence[int] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    title: str
+    model: str
+    panels: list[Panel]
+    photo: PIL.Image.Image | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def top(self) -> float:
+        """One scale for both stages, so that their colours can be compared."""
+        return float(np.quantile([panel.overall for panel in self.panels], _SATURATION)) or 1.0
+
+    def figures(self) -> dict[str, Any]:
+        stages = {p.name: {"amount": p.amount, "coverage": p.coverage} for p in self.panels}
+        return {"model": self.model, **stages, **self.facts}
+
+
+def explain_case(
+    replica: Replica, chat: Conversation, method: MethodSettings, chosen: Sequence[str]
+) -> Explanation:
+    """`chosen` are words whose maps are shown, in place of the most attentive tokens'."""
+    if "volcano" not in str(method.mode) or not method.rounds:
+        raise InputError("`explain` needs the feedback of a Volcano mode, with at least one round")
+    answer = asyncio.run(replica.answer(chat, method))
+    both = asyncio.run(_attentions(replica, chat, method, answer.trace))
+    panels = [
+        replace(
+            panel,
+            tokens=each.tokens,
+            amounts=each.amounts.tolist(),
+            maps=list(each.on_photo(each.weights)),
+            salient=_salient(each, chosen),
+        )
+        for panel, each in zip(_panels(both), both, strict=True)
+    ]
+    facts = {"answer": answer.text, "trace": answer.trace}
+    facts["not_found"] = [word for word in chosen if not any(_salient(a, [word]) for a in both)]
+    photo, model = decode(chat.images[0]), str(replica.settings.model)
+    return Explanation(title=chat.question, model=model, panels=panels, photo=photo, facts=facts)
+
+
+def explain_run(
+    run: SavedRun,
+    source: Mapping[str, Any],
+    changes: Mapping[str, Any],
+    limit: int | None,
+    advance: Callable[[int, int], None],
+) -> Explanation:
+    """The paper's Figure 5. `changes` are to the run's settings, such as its device."""
+    traced = (row for row in run.rows("answers.jsonl") if row["trace"])
+    rows = [
+        row
+        for row in traced
+        if row["trace"].get("rounds") and row["trace"]["rounds"][0]["decision"] == "accepted"
+    ][:limit]
+    if not rows:
+        raise InputError(f"no revision was accepted in {run.folder.location}")
+    settings = run.summary["settings"] | {
+        "prompts": StagePrompts(**run.summary["settings"]["prompts"])
+    }
+    settings |= {"revision": None} if "model" in changes else {}
+    model, method = split_settings(settings | dict(changes), ModelSettings, MethodSettings)
+    questions, replica = run.questions(source), local_replica(model)
+    samples = {str(sample.id): sample for sample in questions.samples}
+    cases: list[list[Panel]] = []
+    problem = "their questions are no longer in the data"
+    for done, row in enumerate(sorted(rows, key=lambda row: str(row.get("image"))), 1):
+        try:
+            if sample := sample_of(row, samples):
+                chat = sample.with_images(questions.locate).conversation(load_image)
+                cases.append(_panels(asyncio.run(_attentions(replica, chat, method, row["trace"]))))
+        except SampleError as error:
+            problem = str(error)
+        advance(done, len(rows))
+    if not cases:
+        raise InputError(f"none of the {len(rows)} cases can be explained: {problem}")
+    panels = [
+        Panel(
+            name=stage[0].name,
+            overall=np.mean([panel.overall for panel in stage], 0),
+            amount=float(np.mean([panel.amount for panel in stage])),
+            coverage=float(np.mean([panel.coverage for panel in stage])),
+        )
+        for stage in zip(*cases, strict=True)
+    ]
+    facts = {"cases": len(cases), "left_out": len(rows) - len(cases)}
+    facts["feedback_attends_more"] = sum(
+        feedback.amount > first.amount for first, feedback in cases
+    )
+    title = f"The mean of {len(cases):,} cases whose revision was accepted"
+    return Explanation(title=title, model=str(replica.settings.model), panels=panels, facts=facts)
+
+
+def local_replica(model: ModelSettings) -> Replica:
+    if model.endpoint:
+        raise InputError("an endpoint gives no attention: `explain` needs a local model")
+    return Replica(**vars(model))
+
+
+async def _attentions(
+    replica: Replica, chat: Conversation, method: MethodSettings, trace: Trace
+) -> list[Attention]:
+    engine = cast("Engine", replica.generator)
+    chat = replace(chat, system=method.system if chat.system is None else chat.system)
+    looping = chat.without_history() if "rvd" in trace["mode"] else chat
+    critique = method.prompts.critique.format(question=chat.question, best=trace["initial"])
+    return [
+        await attention_of(engine, chat, trace["initial"]),
+        await attention_of(engine, looping.asking(critique), trace["rounds"][0]["feedback"]),
+    ]
+
+
+def _panels(both: Sequence[Attention]) -> list[Panel]:
+    """Coverage is the share of image positions above the two stages' common mean."""
+    shorter = min(len(each.tokens) for each in both)
+    pooled = [each.over_tokens(shorter) for each in both]
+    return [
+        Panel(
+            name=name,
+            overall=each.on_photo(weights),
+            amount=float(weights.sum()),
+            coverage=float((weights > np.mean(pooled)).mean()),
+        )
+        for name, each, weights in zip(STAGES, both, pooled, strict=True)
+    ]
+
+
+def _salient(attention: Attention, chosen: Sequence[str]) -> list[int]:
+    """Of a word in several tokens, the first: that is where the model picks it."""
+    tokens = attention.tokens
+    if not chosen:
+        wordy = [at for at in np.argsort(-attention.amounts).tolist() if words(tokens[at])]
+        return sorted(wordy[:_SALIENT_TOKENS])
+    starts = [
+        at
+        for at, t in enumerate(tokens)
+        if words(t) and not (at and (tokens[at - 1][-1:] + t[0]).isalnum())
+    ]
+    rest = {at: words("".join(tokens[at : at + 16])) for at in starts}
+    found = (
+        next((at for at in starts if rest[at][:1] == words(word)[:1]), None) for word in chosen
+    )
+    return sorted({at for at in found if at is not None})

@@ -1,0 +1,98 @@
+"""One HTML file for one run, or for several side by side."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from volcano_ray import pages, tasks
+from volcano_ray.errors import InputError
+from volcano_ray.inputs.questions import Questions
+from volcano_ray.report.photos import thumbnails
+from volcano_ray.report.published import published_rows
+from volcano_ray.report.source import SavedRun, sample_id, sample_of
+from volcano_ray.sample import ImageSource, Sample
+from volcano_ray.scoring import CASES_FILE, REPORT_FILE, SCORES_FILE
+
+_REFERENCES = ("label", "gt_answer", "reference", "input_answer")
+Row = Mapping[str, Any]
+
+
+def write_report(
+    locations: Sequence[str], flags: Row | None = None, questions: Questions | None = None
+) -> str:
+    """Into the first run's folder. Gives its path."""
+    runs = [SavedRun(location) for location in locations]
+    task = runs[0].summary["task"]
+    if other := next((run.summary for run in runs if run.summary["task"] != task), None):
+        raise InputError(f"{other['out']} is a run of {other['task']}, not {task}")
+    questions = questions or _questions(runs[0], flags or {})
+    samples = {str(sample.id): sample for sample in questions.samples}
+    photos: dict[ImageSource, int] = {}
+    cases: dict[tuple[str, ...], dict[str, Any]] = {}
+    columns: list[str] = []
+    described, published = [], {}
+    for run, name in zip(runs, _names(runs), strict=True):
+        units = run.rows(SCORES_FILE)
+        described.append(run.summary | {"name": name})
+        published |= published_rows(run.summary, units)
+        # A run from before there were cases has only its final answers' scores.
+        marks = run.rows(CASES_FILE) or [unit | {"right": [unit["right"]]} for unit in units]
+        marked = {(str(mark["id"]), mark.get("variant") or None): mark for mark in marks}
+        for row in run.rows("answers.jsonl"):
+            id, variant = sample_id(row), row.get("variant") if task != "run" else None
+            column = f"{name}, {variant}" if variant else name
+            columns += [column] if column not in columns else []
+            key = (id, str(row.get("image")), str(row.get("question")))
+            case = cases.setdefault(key, {}) or _case(row, sample_of(row, samples), photos)
+            mark = marked.get((id, variant), {})
+            case["groups"] = case.get("groups") or mark.get("groups", [])
+            case["answers"][columns.index(column)] = {
+                **{key: row[key] for key in ("answer", "error", "trace") if row[key] is not None},
+                **{key: mark[key] for key in ("right", "reason") if mark.get(key)},
+            }
+            cases[key] = case
+    data = {
+        "runs": described,
+        "columns": columns,
+        "published": published,
+        "shares": tasks.task_class(task).shares if task in tasks.NAMES else ["accuracy"],
+        "cases": list(cases.values()),
+    }
+    page = pages.render(
+        "report", f"{task} report", data, thumbnails(list(photos), questions.locate)
+    )
+    runs[0].folder.write(REPORT_FILE, [page.encode()])
+    return f"{runs[0].folder.location}/{REPORT_FILE}"
+
+
+def _questions(run: SavedRun, flags: Row) -> Questions:
+    try:
+        return run.questions(flags)
+    except InputError as error:
+        if flags:
+            raise
+        said = "The report has no photos: %s. Give --data and --images."
+        logging.getLogger(__name__).warning(said, str(error).partition("\n")[0])
+        return Questions("")
+
+
+def _names(runs: Sequence[SavedRun]) -> list[str]:
+    names = [os.path.basename(run.folder.location) for run in runs]
+    is_clear = len(set(names)) == len(names)
+    return [name if is_clear else f"{number}: {name}" for number, name in enumerate(names, 1)]
+
+
+def _case(row: Row, sample: Sample | None, photos: dict[ImageSource, int]) -> dict[str, Any]:
+    reference = next((row[name] for name in _REFERENCES if row.get(name) not in (None, "")), "")
+    messages = sample.messages if sample else ()
+    return {
+        "id": sample_id(row),
+        "question": messages[-1].text if messages else str(row.get("question", "")),
+        "reference": str(reference),
+        "history": [[message.role, message.text] for message in messages[:-1]],
+        "photos": [photos.setdefault(i, len(photos)) for i in (sample.images if sample else ())],
+        "answers": {},
+    }

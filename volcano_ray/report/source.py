@@ -1,0 +1,67 @@
+"""A finished run, with the questions behind it. A run folder holds no photos, only their source."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from volcano_ray import storage, tasks
+from volcano_ray.errors import InputError
+from volcano_ray.inputs.questions import Questions
+from volcano_ray.inputs.tables import read_rows
+from volcano_ray.run_folder import RunFolder
+from volcano_ray.sample import Sample
+
+_PATHS = ("data", "images", "labels", "annotations", "synonyms")
+
+
+def recorded(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that say what was read, such that they hold from any folder."""
+    return {
+        name: storage.absolute(value) if name in _PATHS and value != "sample" else value
+        for name, value in flags.items()
+        if value is not None
+    }
+
+
+class SavedRun:
+    def __init__(self, location: str) -> None:
+        self.folder = RunFolder(storage.absolute(location))
+        self.summary = self.folder.summary()
+        if not storage.exists(f"{self.folder.location}/answers.jsonl"):
+            raise InputError(
+                f"{location} holds no answers: give a folder of `eval`, `run` or `demo`"
+            )
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        file = f"{self.folder.location}/{name}"
+        return [row.cells for row in read_rows(file, ())] if storage.exists(file) else []
+
+    def questions(self, flags: Mapping[str, Any]) -> Questions:
+        """Reads them again. `flags` take the place of the recorded ones."""
+        task, source = self.summary["task"], (self.summary.get("source") or {}) | recorded(flags)
+        if task == "demo":
+            from volcano_ray import demo
+
+            return demo.questions()
+        if "data" not in source and self.summary.get("source") is None:
+            raise InputError("the run does not record its input")
+        if task == "run":
+            from volcano_ray.inputs.user_files import read_questions
+
+            return read_questions(source.pop("data"), **source)
+        from volcano_ray.scoring.task import Sources
+
+        return tasks.task_class(task)(Sources(**source)).read(with_images=True)
+
+
+def sample_id(row: Mapping[str, Any]) -> str:
+    """Without the variant that a sweep adds."""
+    return str(row["id"]).removesuffix(f"@{row.get('variant')}")
+
+
+def sample_of(row: Mapping[str, Any], samples: Mapping[str, Sample]) -> Sample | None:
+    """None if the input has changed since, and the id is now another question's."""
+    sample = samples.get(sample_id(row)) or samples.get(str(row["id"]))
+    same = sample and all(sample.columns.get(key) == row.get(key) for key in ("image", "question"))
+    return sample if same else None

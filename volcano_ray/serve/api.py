@@ -1,0 +1,176 @@
+"""The HTTP routes. They check a request, and send it to the replica that has its image."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, StreamingResponse
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.exceptions import HTTPException
+
+from volcano_ray import pages
+from volcano_ray.batch.grouping import image_key
+from volcano_ray.batch.served import MODEL_DEPLOYMENT, Served
+from volcano_ray.methods import METHODS
+from volcano_ray.sample import Sample
+from volcano_ray.serve.gate import Gate, read_body
+from volcano_ray.serve.images import read_images
+from volcano_ray.serve.model import Asked
+from volcano_ray.serve.protocol import RETRY_SECONDS, ApiError, ChatRequest
+from volcano_ray.serve.replies import Part
+from volcano_ray.serve.settings import ServeSettings
+from volcano_ray.settings import MethodSettings, Mode
+
+
+class Api:
+    def __init__(
+        self,
+        model: DeploymentHandle,
+        served: Served,
+        defaults: MethodSettings,
+        settings: ServeSettings,
+        gate: Gate,
+    ) -> None:
+        self._model, self._served, self._defaults = model, served, defaults
+        self._settings, self._gate = settings, gate
+        self._name, self._started = serve.get_replica_context().app_name, int(time.time())
+
+    async def describe(self) -> Served:
+        """For batch jobs. It wakes no replica."""
+        return self._served
+
+    async def health(self) -> Response:
+        status = (await asyncio.to_thread(serve.status)).applications[self._name]
+        running = status.deployments[MODEL_DEPLOYMENT].replica_states.get("RUNNING", 0)
+        if not running and self._settings.min_replicas != 0:
+            raise ApiError(503, "no replica is running", "no_replica")
+        return _json({"status": "ok", "replicas": running})
+
+    async def models(self, request: Request, name: str | None = None) -> Response:
+        self._gate.admit(request)
+        about = {"object": "model", "created": self._started, "owned_by": "volcano-ray"}
+        about["checkpoint"] = self._served.model.model
+        if name:
+            return _json({"id": self._mode(name), **about})
+        return _json({"object": "list", "data": [{"id": mode, **about} for mode in METHODS]})
+
+    async def chat(self, request: Request) -> Response:
+        self._gate.admit(request)
+        body = ChatRequest.read(await read_body(request))
+        mode = self._mode(body.model)
+        method = body.method(mode, self._defaults)
+        sample = Sample.from_row("", body.model_dump(include={"messages"}, exclude_none=True))
+        if sample.error:
+            raise ApiError(400, sample.error, "invalid_value", "messages")
+        images = await read_images(list(map(str, sample.images)), self._settings.allow_image_host)
+        asked = Asked(
+            chat=sample.conversation(lambda url: images[str(url)]),
+            method=method,
+            stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop),
+            logprobs=body.top_logprobs if body.logprobs else None,
+            with_usage=body.stream_options.include_usage,
+        )
+        # By the first image, or else the first message, which later turns repeat.
+        first = asked.chat.images[:1]
+        key = first[0].digest if first else image_key(Sample("", sample.messages[:1]))
+        model: Any = self._model.options(session_id=key, stream=body.stream)
+        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": mode}
+        with _as_api_errors():
+            if not body.stream:
+                part = _checked(await model.complete.remote(asked))
+                return _json(head | {"object": "chat.completion"} | part)
+            batches = model.stream.remote(asked)
+            opening = _checked(await anext(batches))  # so that a refusal has its own HTTP status
+        events = _events(head | {"object": "chat.completion.chunk"}, opening, batches)
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(events, media_type="text/event-stream", headers=headers)
+
+    def _mode(self, name: str) -> Mode:
+        if mode := next((mode for mode in METHODS if mode == name), None):
+            return mode
+        said = f"there is no model {name[:100]!r}: use one of {', '.join(METHODS)}"
+        raise ApiError(404, said, "model_not_found", "model")
+
+
+async def _events(head: Part, opening: list[Part], batches: Any) -> AsyncIterator[str]:
+    def lines(parts: list[Part]) -> str:
+        return "".join(f"data: {json.dumps(head | part)}\n\n" for part in parts)
+
+    role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+    try:
+        yield lines([{"choices": [role]}, *opening])
+        with _as_api_errors():
+            async for batch in batches:
+                yield lines(_checked(batch))
+        yield "data: [DONE]\n\n"
+    except ApiError as error:
+        yield f"data: {json.dumps(error.body())}\n\n"
+    except (asyncio.CancelledError, GeneratorExit):
+        batches.cancel()
+        raise
+
+
+def _checked(result: Any) -> Any:
+    if isinstance(result, ApiError):
+        raise result
+    return result
+
+
+@contextmanager
+def _as_api_errors() -> Iterator[None]:
+    try:
+        yield
+    except BackPressureError as error:
+        raise ApiError(429, "the queue is full: try again", "queue_full") from error
+    except (RayError, RayServeException) as error:
+        raise ApiError(503, "the replica stopped: try again", "replica_failed") from error
+
+
+def _json(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+def routes() -> FastAPI:
+    app = FastAPI(openapi_url=None)  # its documentation pages load outside scripts
+    page = pages.render("chat", "volcano-ray", {}, connects=True)
+
+    def api() -> Any:
+        return serve.get_replica_context().servable_object
+
+    @app.get("/")
+    async def home() -> Response:
+        return HTMLResponse(page, headers={"X-Frame-Options": "DENY"})
+
+    @app.get("/health")
+    async def health() -> Response:
+        return await api().health()
+
+    @app.get("/v1/models")
+    @app.get("/v1/models/{name}")
+    async def models(request: Request) -> Response:
+        return await api().models(request, request.path_params.get("name"))
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await api().chat(request)
+
+    @app.exception_handler(ApiError)
+    async def refuse(_: Request, error: ApiError) -> Response:
+        retry = {"Retry-After": str(RETRY_SECONDS)} if error.status in (429, 503) else None
+        return _json(error.body(), error.status, retry)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        return await refuse(request, ApiError(error.status_code, error.detail))
+
+    return app

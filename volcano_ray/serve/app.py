@@ -1,0 +1,79 @@
+"""Puts the two deployments together, and sizes them for the cluster."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ray import serve
+from ray.serve import Application
+from ray.serve.config import RequestRouterConfig
+
+from volcano_ray.batch.keys import Keys
+from volcano_ray.batch.nodes import SharedPaths
+from volcano_ray.batch.pool import Pool, plan_pool
+from volcano_ray.batch.served import MODEL_DEPLOYMENT, Served
+from volcano_ray.errors import InputError
+from volcano_ray.serve.api import Api, routes
+from volcano_ray.serve.gate import Gate
+from volcano_ray.serve.model import Model
+from volcano_ray.serve.settings import API_KEY_VARIABLE, ServeSettings
+from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
+
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_QUIET = {"enable_access_log": False}
+_MOST_AT_THE_DOOR = 100_000  # the model's queue refuses long before this
+
+
+def build(arguments: Mapping[str, Any]) -> Application:
+    """For a Serve config, whose `args` are the flags of `serve`, with underscores."""
+    model, method, settings = split_settings(
+        arguments, ModelSettings, MethodSettings, ServeSettings
+    )
+    return application(plan(model, method, settings), settings, os.environ.get(API_KEY_VARIABLE))
+
+
+def plan(model: ModelSettings, method: MethodSettings, settings: ServeSettings) -> Pool:
+    if model.endpoint or method.mode:
+        raise InputError("`serve` runs a local model, in the mode that each request names")
+    least = settings.replicas or settings.min_replicas or 1
+    if settings.max_replicas and settings.max_replicas < least:
+        raise InputError("--max-replicas is less than --min-replicas")
+    return plan_pool(model, method, settings.replicas or settings.max_replicas, least=least)
+
+
+def application(pool: Pool, settings: ServeSettings, key: str | None) -> Application:
+    online = settings.max_requests or (256 if pool.gpus else 64)
+    blocks = min(pool.blocks_at_once, online)
+    least = pool.least if settings.min_replicas is None else settings.min_replicas
+    scaling = {
+        "min_replicas": least,
+        "initial_replicas": pool.least,
+        "max_replicas": pool.most,
+        "target_ongoing_requests": max(1, online // 4),
+        "upscale_delay_s": 5,
+        "downscale_delay_s": settings.scale_down_after,
+        "metrics_interval_s": 2,
+        "look_back_period_s": 10,
+    }
+    paths = SharedPaths.among(pool.model, ())
+    paths.check_on_nodes(with_gpu=pool.gpus > 0)
+    model = serve.deployment(
+        name=MODEL_DEPLOYMENT,
+        autoscaling_config=scaling,
+        max_ongoing_requests=online + blocks,
+        max_queued_requests=settings.max_queued,
+        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+        ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
+        max_constructor_retry_count=3,
+        health_check_period_s=2,
+        logging_config=_QUIET,
+    )(Model).bind(pool.model, Keys.of(pool.model), paths, blocks)
+    return serve.deployment(
+        max_ongoing_requests=_MOST_AT_THE_DOOR,
+        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        logging_config=_QUIET,
+    )(serve.ingress(routes)(Api)).bind(
+        model, Served(pool.model, pool.most), pool.method, settings, Gate(key)
+    )

@@ -1,0 +1,146 @@
+"""The deployment that hosts a Replica, for online requests and for batch jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TYPE_CHECKING, cast
+
+from volcano_ray.batch.keys import Keys
+from volcano_ray.batch.nodes import SharedPaths
+from volcano_ray.batch.worker import load_replica
+from volcano_ray.chat import Answer, Conversation, Token
+from volcano_ray.errors import SampleError, TooLong, VolcanoError
+from volcano_ray.sample import Outcome, Sample
+from volcano_ray.serve.metrics import Metrics
+from volcano_ray.serve.protocol import ApiError
+from volcano_ray.serve.replies import Part, Replies
+from volcano_ray.settings import MethodSettings, ModelSettings
+
+if TYPE_CHECKING:
+    from volcano_ray.engine.engine import Engine
+
+_ONLINE = 1  # batch work has priority 0
+_SECONDS_BETWEEN_METRICS = 1
+# A message through Ray costs far more than a token in it, so busy replicas send fewer.
+_PAUSE_FOR_EACH_STREAM = 0.02
+_LONGEST_PAUSE = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asked:
+    chat: Conversation
+    method: MethodSettings
+    stop: tuple[str, ...]
+    logprobs: int | None
+    with_usage: bool
+
+
+class Model:
+    """Errors are returned, since Ray would wrap a raised one in its traceback."""
+
+    def __init__(self, model: ModelSettings, keys: Keys, paths: SharedPaths, blocks: int) -> None:
+        paths.check_here()
+        self._replica = load_replica(model, keys)
+        self._engine = cast("Engine", self._replica.generator)
+        self._free_blocks, self._streams = blocks, 0
+        self._fault: VolcanoError | None = None
+        self._metrics = Metrics(self._replica.counters(), self._engine.load())
+        self._reporting: asyncio.Task[None] | None = None
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica whose engine keeps failing."""
+        self._reporting = self._reporting or asyncio.create_task(self._report())
+        if self._fault:
+            raise self._fault
+
+    async def settings(self) -> ModelSettings:
+        return self._replica.settings
+
+    async def complete(self, asked: Asked) -> Part | ApiError:
+        answer = await self._answer(asked, None)
+        return answer if isinstance(answer, ApiError) else self._replies(asked).whole(answer)
+
+    async def stream(self, asked: Asked) -> AsyncIterator[list[Part] | ApiError]:
+        heard: list[tuple[str, Token]] = []
+        news, replies = asyncio.Event(), self._replies(asked)
+
+        def hear(stage: str, token: Token) -> None:
+            heard.append((stage, token))
+            news.set()
+
+        def parts() -> list[Part]:
+            stages = [(name, [t for _, t in run]) for name, run in groupby(heard, lambda h: h[0])]
+            heard.clear()
+            news.clear()
+            return [part for each in stages for part in replies.on_the_way(*each)]
+
+        answering = asyncio.create_task(self._answer(asked, hear))
+        answering.add_done_callback(lambda _: news.set())
+        self._streams += 1
+        try:
+            while await news.wait() and not answering.done():
+                yield parts()
+                pause = min((self._streams - 1) * _PAUSE_FOR_EACH_STREAM, _LONGEST_PAUSE)
+                await asyncio.wait([answering], timeout=pause)
+                if answering.done():
+                    break
+            answer = answering.result()
+            if isinstance(answer, ApiError):
+                yield answer
+            else:
+                yield parts() + replies.ending(answer, asked.with_usage)
+        finally:
+            self._streams -= 1
+            answering.cancel()
+
+    async def answer_samples(
+        self, samples: Sequence[Sample], method: MethodSettings, paths: SharedPaths
+    ) -> list[Outcome] | VolcanoError | None:
+        """None if it has enough batch work. The places that are left are for online requests."""
+        if not self._free_blocks:
+            return None
+        self._free_blocks -= 1
+        try:
+            paths.check_here()
+            return await self._replica.answer_samples(samples, method)
+        except VolcanoError as error:
+            return error
+        finally:
+            self._free_blocks += 1
+
+    async def _answer(
+        self, asked: Asked, on_token: Callable[[str, Token], None] | None
+    ) -> Answer | ApiError:
+        began = time.monotonic()
+        try:
+            answer = await self._replica.answer(
+                *(asked.chat, asked.method),
+                priority=_ONLINE,
+                on_token=on_token,
+                stop=asked.stop,
+                logprobs=asked.logprobs,
+            )
+        except SampleError as error:
+            code = "context_length_exceeded" if isinstance(error, TooLong) else "invalid_value"
+            return ApiError(400, str(error), code, "messages")
+        except VolcanoError as error:
+            self._fault = error
+            return ApiError(503, str(error), "replica_failed")
+        except Exception as error:
+            return ApiError(500, f"{type(error).__name__}: {error}", "engine_error")
+        self._metrics.answered(answer, time.monotonic() - began)
+        return answer
+
+    def _replies(self, asked: Asked) -> Replies:
+        family = self._engine.family
+        text_of = None if asked.logprobs is None else family.codec.piece
+        return Replies(str(asked.method.mode), (*asked.stop, *family.stops), family.end_id, text_of)
+
+    async def _report(self) -> None:
+        while True:
+            self._metrics.update(self._replica.counters(), self._engine.load())
+            await asyncio.sleep(_SECONDS_BETWEEN_METRICS)

@@ -1,0 +1,99 @@
+"""An answer, and its tokens on the way, as the parts of OpenAI's replies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from volcano_ray.chat import Answer, Token, before_stop
+
+Part = dict[str, Any]  # of a chunk or a completion: all but its id, time and model
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
+
+
+class Replies:
+    def __init__(
+        self, mode: str, stops: Sequence[str], end_id: int, text_of: Callable[[int], str] | None
+    ) -> None:
+        """`text_of` a token is given where log-probabilities are wanted."""
+        self._loops, self._weighs = "volcano" in mode, "rvd" in mode
+        self._stops, self._end_id, self._text_of = stops, end_id, text_of
+        self._heard = self._sent = ""
+        self._stage, self._round = "answer", 0
+
+    def whole(self, answer: Answer) -> Part:
+        assert answer.completion
+        message = {"role": "assistant", "content": answer.text, "refusal": None}
+        choice = self._choice(answer.completion.tokens, answer.completion.finish, message=message)
+        return choice | {"usage": _usage(answer), "trace": answer.trace}
+
+    def on_the_way(self, stage: str, tokens: Sequence[Token]) -> list[Part]:
+        """The loop's tokens are progress alone: its answer is not known until it ends."""
+        parts = []
+        if stage == "critique" and self._stage != stage:
+            parts += [self._decision("accepted")] if self._round else []
+            self._round += 1
+        self._stage = stage
+        if self._loops:
+            part = self._choice((), delta={})
+        else:
+            self._heard += "".join(token.text for token in tokens)
+            part = self._choice(tokens, delta={"content": self._release(self._settled())})
+        if self._loops or self._weighs:
+            progress = {"stage": stage, "round": self._round, "tokens": [t.text for t in tokens]}
+            if self._weighs and stage == "answer":
+                progress["alpha"] = [round(token.note or 0.0, 4) for token in tokens]
+            part["progress"] = progress
+        return [*parts, part]
+
+    def ending(self, answer: Answer, with_usage: bool) -> list[Part]:
+        assert answer.completion
+        parts = [self._decision(each["decision"]) for each in answer.trace.get("rounds", ())[-1:]]
+        rest = self._release(answer.text)
+        if rest or self._loops:
+            tokens = answer.completion.tokens if self._loops else ()
+            parts.append(self._choice(tokens, delta={"content": rest}))
+        parts.append(self._choice((), answer.completion.finish, delta={}) | {"trace": answer.trace})
+        return [*parts, {"choices": [], "usage": _usage(answer)}] if with_usage else parts
+
+    def _settled(self) -> str:
+        """The text so far, less what may yet turn out to be a stop or a trailing space."""
+        text = before_stop(self._heard.lstrip(), self._stops)
+        starts = (s[:size] for s in self._stops for size in range(1, len(s)))
+        held = max((len(start) for start in starts if text.endswith(start)), default=0)
+        return text[: len(text) - held].rstrip()
+
+    def _release(self, text: str) -> str:
+        new, self._sent = text[len(self._sent) :], max(text, self._sent, key=len)
+        return new
+
+    def _decision(self, decision: str) -> Part:
+        progress = {"stage": "decide", "round": self._round, "decision": decision}
+        return self._choice((), delta={}) | {"progress": progress}
+
+    def _choice(self, tokens: Sequence[Token], finish: str | None = None, **content: Any) -> Part:
+        logprobs = None
+        if self._text_of and tokens:
+            entries = [
+                _entry(token.text, token.logprob or 0.0)
+                | {"top_logprobs": [_entry(self._text_of(id), p) for id, p in token.alternatives]}
+                for token in tokens
+                if token.id != self._end_id
+            ]
+            logprobs = {"content": entries, "refusal": None}
+        return {"choices": [{"index": 0, **content, "logprobs": logprobs, "finish_reason": finish}]}
+
+
+def _entry(text: str, logprob: float) -> dict[str, Any]:
+    return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(text.encode())}
+
+
+def _usage(answer: Answer) -> dict[str, Any]:
+    assert answer.completion
+    prompt, new = (answer.trace["usage"][key] for key in ("prompt_tokens", "new_tokens"))
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": new,
+        "total_tokens": prompt + new,
+        "completion_tokens_details": {"reasoning_tokens": new - answer.completion.new_tokens},
+    }

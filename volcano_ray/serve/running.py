@@ -1,0 +1,93 @@
+"""Starts the service, and takes it down again."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+from volcano_ray.batch import cluster
+from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.serve.settings import API_KEY_VARIABLE, ServeSettings, is_loopback
+from volcano_ray.settings import MethodSettings, ModelSettings
+
+# At Serve's own pace, its bookkeeping takes a good part of a laptop's core from the model.
+_CALMER = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+}
+
+
+class Service(NamedTuple):
+    model: ModelSettings
+    url: str
+    metrics_url: str
+
+
+@contextmanager
+def serving(
+    name: str,
+    host: str,
+    port: int,
+    key: str | None,
+    model: ModelSettings,
+    method: MethodSettings,
+    settings: ServeSettings,
+) -> Iterator[Service]:
+    key = key and key.strip()
+    if not key and not is_loopback(host):
+        raise InputError(f"--host {host} is open to other machines: set {API_KEY_VARIABLE} first")
+    if not re.fullmatch(r"[\w-]+", name):
+        raise InputError("--name takes letters, digits, - and _")
+    for variable, value in _CALMER.items():
+        os.environ.setdefault(variable, value)
+    is_embedded = cluster.connect()
+    import ray
+    from ray import serve
+
+    from volcano_ray.serve.app import application, plan
+
+    pool = plan(model, method, settings)
+    if running := list(serve.status().applications):
+        raise InputError(f"this cluster already serves {running[0]!r}, and has one HTTP address")
+    _check_free(host, port)
+    with cluster.advertised(name) if is_embedded else nullcontext():
+        try:
+            serve.start(
+                "HeadOnly", {"host": host, "port": port}, logging_config={"log_level": "ERROR"}
+            )
+            try:
+                serve.run(application(pool, settings, key), name=name)
+            except RuntimeError as error:
+                raise _cause(str(error)) from error
+            node = next(n for n in ray.nodes() if "node:__internal_head__" in n["Resources"])
+            metrics = _url(node["NodeManagerAddress"], node["MetricsExportPort"])
+            yield Service(pool.model, _url(host, port), f"{metrics}/metrics")
+        finally:
+            if not is_embedded:  # a private Ray ends with this process
+                serve.shutdown()
+
+
+def _check_free(host: str, port: int) -> None:
+    """Serve would share a port that another server of this user has, and split its requests."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}"
+        ) from error
+
+
+def _cause(failure: str) -> VolcanoError:
+    """Serve gives a replica's error only as the text of its traceback."""
+    if ours := re.findall(r"volcano_ray\.errors\.InputError: (.*)", failure):
+        return InputError(ours[-1])
+    return VolcanoError(f"the service did not start. {failure}")
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

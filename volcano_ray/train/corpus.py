@@ -1,0 +1,109 @@
+"""The records to train on, and an account of those that cannot be."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+from volcano_ray import storage
+from volcano_ray.errors import InputError
+from volcano_ray.inputs.conversations import Record, image_root, read_conversations
+from volcano_ray.stage_prompts import StagePrompts
+from volcano_ray.train import batches
+from volcano_ray.train.feed import Feed, Measured
+
+BUILT_FILES = ("feedback.json", "gold.json")
+_GROUPS_IN_A_BLOCK = 16
+
+
+class Corpus:
+    def __init__(self, locations: Sequence[str], images: str | None, limit: int | None) -> None:
+        """`limit` is for each file. A folder stands for the files of `build feedback`."""
+        self.all = [
+            record.located(root)
+            for file in _files(locations)
+            for root in [image_root(file, images)]
+            for record in islice(read_conversations(file), limit)
+        ]
+        self.measured = {
+            index: Measured(dropped="malformed", error=record.error)
+            for index, record in enumerate(self.all)
+            if record.error
+        }
+
+    @property
+    def usable(self) -> dict[int, Record]:
+        return {i: record for i, record in enumerate(self.all) if not self.measured[i].dropped}
+
+    def digest(self) -> str:
+        """Leaves out the images' folder, which may move."""
+        digest = hashlib.sha256()
+        for record in self.all:
+            names = [os.path.basename(i) if isinstance(i, str) else i for i in record.images]
+            digest.update(ascii([names, record.system, [m.text for m in record.messages]]).encode())
+        return f"{len(self.all)} records, {digest.hexdigest()[:12]}"
+
+    def measure(self, feed: Feed, advance: Callable[[int], None]) -> None:
+        waiting = {i: record for i, record in enumerate(self.all) if i not in self.measured}
+        groups = batches.by_image(waiting, 256)
+        blocks = [
+            {
+                index: waiting[index]
+                for group in groups[at : at + _GROUPS_IN_A_BLOCK]
+                for index in group
+            }
+            for at in range(0, len(groups), _GROUPS_IN_A_BLOCK)
+        ]
+        for measured in feed.measure(blocks):
+            self.measured |= measured
+            advance(len(self.measured))
+
+    def check_not_empty(self, flag: str) -> None:
+        if not self.usable:
+            first = next(iter(self.problems()), {"place": "it", "reason": "has none"})
+            cause = first.get("error") or first["reason"]
+            raise InputError(f"no record of {flag} can be used. {first['place']}: {cause}")
+
+    def shares(self, size: int, epochs: int, seed: int, workers: int) -> list[list[list[Record]]]:
+        """For each worker, its records in each step."""
+        usable = self.usable
+        steps = [
+            batches.shares(batch, usable, self.measured, workers)
+            for batch in batches.global_batches(usable, size, epochs, seed)
+        ]
+        return [[step[worker] for step in steps] for worker in range(workers)]
+
+    def teaches_the_loop(self) -> bool:
+        prompts, questions = StagePrompts(), [r.messages[0].text for r in self.usable.values()]
+        openings = (prompt.partition("\n")[0] for prompt in (prompts.critique, prompts.revise))
+        return all(any(text.startswith(opening) for text in questions) for opening in openings)
+
+    def problems(self) -> list[dict[str, Any]]:
+        return [
+            {"id": self.all[i].id, "place": self.all[i].place}
+            | {"reason": each.dropped or "shortened", "error": each.error}
+            for i, each in sorted(self.measured.items())
+            if each.dropped or each.is_shortened
+        ]
+
+    def tally(self) -> dict[str, Any]:
+        measured = self.measured.values()
+        return {
+            "samples": len(self.all),
+            "failed": sum(bool(each.error) for each in measured),
+            "dropped": dict(Counter(each.dropped for each in measured if each.dropped)),
+            "shortened": sum(each.is_shortened for each in measured),
+        }
+
+
+def _files(locations: Sequence[str]) -> list[str]:
+    files = []
+    for location in map(storage.absolute, locations):
+        files += (
+            [f"{location}/{n}" for n in BUILT_FILES] if storage.is_folder(location) else [location]
+        )
+    return files

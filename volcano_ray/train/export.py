@@ -1,0 +1,77 @@
+"""Writes the trained model in Hugging Face's format, whatever format it came in."""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AutoModelForImageTextToText, GenerationConfig
+
+from volcano_ray import storage
+from volcano_ray.errors import InputError
+from volcano_ray.inputs.conversations import PLACEHOLDER
+from volcano_ray.models.family import Family
+from volcano_ray.models.identity import TRAINED_MARK
+from volcano_ray.models.weights import Weights, canonical
+from volcano_ray.train.processors import processor_of
+from volcano_ray.train.recipe import Recipe
+from volcano_ray.train.student import lora_config
+
+_VOCABULARY_STEP = 64
+
+
+def check_exportable(family: Family) -> None:
+    if getattr(family.config, "projector_layers", 2) != 2:
+        raise InputError("a LLaVA with a linear projector cannot be trained: use LLaVA-1.5")
+
+
+def export(
+    family: Family,
+    weights: Weights,
+    trained: Mapping[str, Tensor],
+    recipe: Recipe,
+    out: str,
+    *,
+    knows_the_loop: bool,
+) -> None:
+    """`weights` are those that training began with. A LoRA is merged into them."""
+    update = Weights(
+        "the training", {n.replace(".default.", "."): t.detach for n, t in trained.items()}
+    )
+    if recipe.lora:
+        weights.merge_lora(update, lora_config(recipe))
+    else:
+        weights.overlay(update)
+    if family.shape.tied_head:
+        weights.stored["head.weight"] = weights.stored["text.embed_tokens.weight"]
+
+    processor, config = processor_of(family), copy.deepcopy(family.config)
+    dtype = next(iter(trained.values())).dtype
+    config.image_token_id = processor.tokenizer.convert_tokens_to_ids(PLACEHOLDER)
+    setattr(config, TRAINED_MARK, knows_the_loop)
+    # The original LLaVA format has no row for the image's token.
+    added = _VOCABULARY_STEP if config.image_token_id >= family.shape.stored_vocabulary else 0
+    config.text_config.vocab_size += added
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
+
+    def tensor(name: str, shape: torch.Size) -> Tensor:
+        rows = added if name in ("head.weight", "text.embed_tokens.weight") else 0
+        taken = weights.take(name, shape[0] - rows, *shape[1:]).to(dtype, copy=True)
+        return functional.pad(taken, (0, 0, 0, rows)) if rows else taken
+
+    state = {n: tensor(canonical(n), empty.shape) for n, empty in model.state_dict().items()}
+    model.load_state_dict(state, assign=True)
+    model.generation_config = GenerationConfig(
+        eos_token_id=family.end_id,
+        pad_token_id=processor.tokenizer.pad_token_id,
+        suppress_tokens=list(range(family.shape.vocabulary, config.text_config.vocab_size)) or None,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder, max_shard_size="5GB")
+        processor.save_pretrained(folder)
+        storage.copy_folder(folder, out)

@@ -1,0 +1,93 @@
+"""Places the workers on the cluster, and follows them from the driver."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from volcano_ray import storage
+from volcano_ray.batch.nodes import cluster_nodes, say_if_taken, usable_gpus
+from volcano_ray.batch.pool import cpu_replicas
+from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.models.identity import pin
+from volcano_ray.settings import CPU_MODEL, ModelSettings
+from volcano_ray.train.worker import Assignment
+
+CHECKPOINTS = "checkpoints"
+GPU_BASE_MODEL = "liuhaotian/llava-v1.5-7b"
+_PAPER_S_GPUS = 8
+_MOST_FAILURES = 3
+
+
+class Workers(NamedTuple):
+    model: ModelSettings
+    number: int
+    resources: dict[str, float]
+
+
+def plan_workers(model: ModelSettings, number: int | None) -> Workers:
+    nodes = cluster_nodes()
+    gpus = usable_gpus(nodes, model)
+    name = model.model or (GPU_BASE_MODEL if gpus else CPU_MODEL)
+    model = pin(replace(model, model=name), has_gpu=gpus > 0)
+    if gpus and number and number > gpus:
+        raise InputError(f"--workers {number} needs more GPUs than the cluster's {gpus}")
+    if gpus:
+        workers = Workers(
+            replace(model, device="cuda"), number or min(gpus, _PAPER_S_GPUS), {"GPU": 1}
+        )
+    else:
+        threads, _ = cpu_replicas(nodes, model.threads, number or 1)
+        workers = Workers(
+            replace(model, device="cpu", threads=threads), number or 1, {"CPU": threads}
+        )
+    say_if_taken(workers.number, workers.resources)
+    return workers
+
+
+def follow(assignment: Assignment, workers: Workers) -> Iterator[list[dict[str, Any]]]:
+    """Yields steps' figures. After a restart, they come again from the first."""
+    from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    filesystem, path = storage.resolve(assignment.out)
+    on_gpus = "GPU" in workers.resources
+    trainer = TorchTrainer(
+        lambda: assignment(),
+        scaling_config=ScalingConfig(
+            num_workers=workers.number, use_gpu=on_gpus, resources_per_worker=workers.resources
+        ),
+        run_config=RunConfig(  # under the same name, it goes on from its last checkpoint
+            name=CHECKPOINTS,
+            storage_path=path,
+            storage_filesystem=filesystem,
+            checkpoint_config=CheckpointConfig(num_to_keep=1),
+            failure_config=FailureConfig(max_failures=_MOST_FAILURES),
+            # DeepSpeed would take a GPU that the node has and the job did not book.
+            worker_runtime_env={"env_vars": {"DS_ACCELERATOR": workers.model.device}},
+        ),
+    )
+    fitted: Future[object] = Future()
+
+    def fit() -> None:
+        try:
+            fitted.set_result(trainer.fit())
+        except BaseException as error:
+            fitted.set_exception(error)
+
+    # Off the main thread, where Ray Train would turn Ctrl-C into exit status 0.
+    threading.Thread(target=fit, daemon=True).start()
+    while not (fitted.done() and assignment.events.empty()):
+        try:
+            event = assignment.events.get(timeout=1)
+        except queue.Empty:
+            continue
+        if isinstance(event, VolcanoError):
+            raise event
+        yield event
+    if error := fitted.exception():
+        raise VolcanoError(f"training stopped. The same command resumes it.\n{error}")

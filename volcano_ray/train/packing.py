@@ -1,0 +1,137 @@
+"""Turns records into tokens, and packs them as a tree in which a shared prefix stands once.
+
+Each answer is one path from the root: the very prompt that the engine would build for it, then the
+answer. A token attends to its ancestors, so the loss is that of each record on its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from volcano_ray.chat import Conversation, Image, Turn
+from volcano_ray.images import load_image
+from volcano_ray.inputs.conversations import Record
+from volcano_ray.models.family import Family
+from volcano_ray.models.prompt import Piece, Prompt, Tile
+from volcano_ray.sample import ImageSource
+
+_ROOT = -1
+
+
+class Example(NamedTuple):
+    prompt: Prompt
+    answer: list[int]
+
+
+class Tokenised(NamedTuple):
+    examples: list[Example]
+    answers: int  # that the record has, whether or not they fit
+    is_shortened: bool
+
+
+class Tokeniser:
+    """Keeps the images that it has read, so make one for each batch."""
+
+    def __init__(self, family: Family, max_length: int) -> None:
+        self._family, self._max_length = family, min(max_length, family.shape.context)
+        self._images: dict[ImageSource, Image] = {}
+        self._layouts: dict[Image, Sequence[Piece]] = {}
+
+    def __call__(self, record: Record) -> Tokenised:
+        turns = tuple(
+            Turn(m.role, m.text, tuple(map(self._load, m.images))) for m in record.messages
+        )
+        answered = [at for at in range(1, len(turns), 2) if turns[at].text]
+        examples = []
+        for at in answered:
+            prompt = self._family.prompt(Conversation(turns[:at], record.system), self._layouts)
+            answer = [*self._family.answer_ids(turns[at].text), self._family.end_id]
+            room = self._max_length - len(prompt.keys)
+            if room > 0:
+                examples.append(Example(prompt, answer[:room]))
+            if room < len(answer):
+                return Tokenised(examples, len(answered), True)
+        return Tokenised(examples, len(answered), False)
+
+    def _load(self, source: ImageSource) -> Image:
+        if source not in self._images:
+            image = load_image(source)
+            self._layouts[image] = self._family.lay_out(image)
+            self._images[source] = image
+        return self._images[source]
+
+
+@dataclass
+class Pack:
+    """One forward pass. Each list but the last two has an entry for each row."""
+
+    ids: list[int] = field(default_factory=list)  # 0 under a tile
+    positions: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    tiles: list[tuple[int, Tile]] = field(default_factory=list)  # with the row where each starts
+    targets: list[tuple[int, int]] = field(default_factory=list)  # a row, and the token to follow
+
+    @classmethod
+    def idle(cls) -> Pack:
+        """For a worker with less to do than the others, who need it to take part."""
+        return cls([0], [0], [_ROOT])
+
+    def visibility(self) -> np.ndarray:
+        """[rows, rows]: true where the column is the row or one of its ancestors."""
+        sees = np.eye(len(self.ids), dtype=bool)
+        for row, parent in enumerate(self.parents):
+            if parent != _ROOT:
+                sees[row] |= sees[parent]
+        return sees
+
+
+class _Tree:
+    def __init__(self) -> None:
+        self.pack = Pack()
+        self._rows: dict[tuple[int, int], int] = {}  # by parent and key
+
+    def has_room(self, examples: Iterable[Example], limit: int) -> bool:
+        rows = dict(self._rows)
+        for example in examples:
+            row = _ROOT
+            for key in _inputs(example):
+                row = rows.setdefault((row, key), len(rows))
+        return len(rows) <= limit or not self._rows
+
+    def add(self, example: Example) -> None:
+        pack, tiles, path = self.pack, dict(example.prompt.tiles), [_ROOT]
+        for position, key in enumerate(_inputs(example)):
+            row = self._rows.setdefault((path[-1], key), len(pack.ids))
+            if row == len(pack.ids):
+                pack.ids.append(max(key, 0))
+                pack.positions.append(position)
+                pack.parents.append(path[-1])
+                if position in tiles:
+                    pack.tiles.append((row, tiles[position]))
+            path.append(row)
+        pack.targets += zip(path[-len(example.answer) :], example.answer, strict=True)
+
+
+def _inputs(example: Example) -> tuple[int, ...]:
+    return (*example.prompt.keys, *example.answer[:-1])  # nothing is predicted from the last
+
+
+def pack_records(records: Sequence[Record], tokenise: Tokeniser, limit: int) -> Iterator[Pack]:
+    """An image's neighbouring records stay in one pack, unless they are too many for any."""
+    tree = _Tree()
+    for _, group in groupby(records, lambda record: record.images or id(record)):
+        by_record = [tokenise(record).examples for record in group]
+        everything = [example for examples in by_record for example in examples]
+        for index, examples in enumerate(by_record):
+            if not tree.has_room(examples if index else everything, limit):
+                yield tree.pack
+                tree = _Tree()
+            for example in examples:
+                tree.add(example)
+    if tree.pack.ids:
+        yield tree.pack

@@ -1,0 +1,145 @@
+"""A resumable training run: from records to a folder that holds the model."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from volcano_ray import storage
+from volcano_ray.batch import resume
+from volcano_ray.batch.cluster import connect
+from volcano_ray.batch.keys import Keys
+from volcano_ray.batch.nodes import SharedPaths, this_node
+from volcano_ray.batch.watcher import Watcher
+from volcano_ray.models.identity import default_mode
+from volcano_ray.run_folder import MANIFEST, RunFolder, json_line
+from volcano_ray.scoring import SUMMARY_FORMAT
+from volcano_ray.settings import ModelSettings
+from volcano_ray.train.corpus import Corpus
+from volcano_ray.train.feed import Feed
+from volcano_ray.train.launch import CHECKPOINTS, Workers, follow, plan_workers
+from volcano_ray.train.recipe import SPEED_ONLY, Recipe
+from volcano_ray.train.worker import Assignment
+
+
+def train(
+    training: Corpus,
+    validation: Corpus,
+    model: ModelSettings,
+    recipe: Recipe,
+    *,
+    out: str | None,
+    workers: int | None,
+    watcher: Watcher,
+) -> dict[str, Any]:
+    began = time.monotonic()
+    connect()
+    placed = plan_workers(model, workers)
+    chosen = {k: v for k, v in asdict(recipe).items() if k not in SPEED_ONLY}
+    # ZeRO's checkpoints hold a shard for each worker, so their number cannot change.
+    chosen |= {"workers": placed.number, "data": training.digest()}
+    manifest = resume.identify("train", placed.model, chosen)
+    folder = RunFolder(resume.run_location(out, manifest), "training")
+    with folder.locked():
+        finished = folder.read("summary.json")
+        resume.claim(folder, manifest, is_begun=bool(finished or _has_checkpoint(folder)))
+        watcher.announce(folder.location, placed.model)
+        if finished:
+            return folder.summary()
+        assignment, steps = _prepare(folder, training, validation, placed, recipe, watcher)
+        history: dict[int, dict[str, Any]] = {}
+        watcher.begin("steps", 0, steps)
+        with _tensorboard(folder) as board:
+            for event in follow(assignment, placed):
+                for figures in event:
+                    history[figures["step"]] = figures
+                    for name in figures.keys() - {"step"}:
+                        board.add_scalar(name, figures[name], figures["step"])
+                if event:
+                    last = event[-1]
+                    watcher.advance(last["step"], 1 / last["seconds"], f"loss {last['loss']:.3f}")
+        folder.write("losses.jsonl", map(json_line, history.values()))
+        seconds = sum(figures["seconds"] for figures in history.values())
+        summary = {
+            "format": SUMMARY_FORMAT,
+            "task": "train",
+            "out": folder.location,
+            **training.tally(),
+            "validation": validation.tally() if validation.all else None,
+            "steps": steps,
+            "metrics": {k: v for k, v in history[steps].items() if k.endswith("loss")},
+            "groups": {},
+            "official": None,
+            "trained_for_volcano": assignment.knows_the_loop,
+            "settings": manifest["settings"],
+            "model_revision": placed.model.revision,
+            "timings": {
+                "total_seconds": time.monotonic() - began,
+                "training_seconds": seconds,
+                "samples_per_second": len(training.usable) * recipe.epochs / seconds,
+            },
+        }
+        folder.write_summary(summary)
+        folder.remove(CHECKPOINTS)
+    return summary
+
+
+def _prepare(
+    folder: RunFolder,
+    training: Corpus,
+    validation: Corpus,
+    placed: Workers,
+    recipe: Recipe,
+    watcher: Watcher,
+) -> tuple[Assignment, int]:
+    import ray
+    from ray.util.queue import Queue
+
+    model, corpora = placed.model, {"--data": training, "--validation": validation}
+    images = (image for corpus in corpora.values() for r in corpus.all for image in r.images)
+    paths = SharedPaths.among(model, (f"{folder.location}/{MANIFEST}", *images))
+    paths.check_on_nodes(with_gpu=model.device == "cuda")
+    feed = Feed(model, Keys.of(model), paths, recipe.max_length)
+    for flag, corpus in corpora.items():
+        if corpus.all or corpus is training:
+            watcher.begin("records checked", 0, len(corpus.all))
+            corpus.measure(feed, watcher.advance)
+            corpus.check_not_empty(flag)
+            watcher.account(corpus.tally())
+    folder.write("dropped.jsonl", map(json_line, training.problems() + validation.problems()))
+    size, workers = recipe.batch_size, placed.number
+    shares = training.shares(size, recipe.epochs, recipe.seed, workers)
+    assignment = Assignment(
+        feed=feed,
+        recipe=recipe,
+        training=list(map(ray.put, shares)),
+        validation=list(map(ray.put, validation.shares(size, 1, 0, workers))),
+        out=folder.location,
+        knows_the_loop=training.teaches_the_loop() or "volcano" in default_mode(model),
+        events=Queue(actor_options={"num_cpus": 0, "label_selector": this_node()}),
+    )
+    return assignment, len(shares[0])
+
+
+def _has_checkpoint(folder: RunFolder) -> bool:
+    saved = f"{folder.location}/{CHECKPOINTS}"
+    names = storage.list_files(saved, recursive=True) if storage.is_folder(saved) else []
+    return any(name.endswith(".pt") for name in names)
+
+
+@contextmanager
+def _tensorboard(folder: RunFolder) -> Iterator[Any]:
+    """Live in a local folder. To object storage, the log is copied when training stops."""
+    from tensorboardX import SummaryWriter
+
+    logs = f"{folder.location}/tensorboard"
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            with SummaryWriter(scratch if "://" in logs else logs, flush_secs=10) as board:
+                yield board
+        finally:
+            storage.copy_folder(scratch, logs)

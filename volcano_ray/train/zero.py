@@ -1,0 +1,125 @@
+"""One worker's share of a model under DeepSpeed ZeRO-3. Every worker must make the same calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor, distributed
+from transformers import get_cosine_schedule_with_warmup
+
+from volcano_ray.errors import VolcanoError
+from volcano_ray.models.family import Family
+from volcano_ray.models.weights import Weights
+from volcano_ray.train.packing import Pack
+from volcano_ray.train.recipe import Recipe
+from volcano_ray.train.student import load_student, optimiser_for
+
+
+class ShardedStudent:
+    def __init__(
+        self,
+        family: Family,
+        weights: Weights,
+        recipe: Recipe,
+        steps: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # needs a C++ compiler
+        self._device = device
+        config = _config(family, recipe, device, dtype)
+        student, self._tower = load_student(
+            *(family, weights, recipe, device, dtype),
+            building=partial(deepspeed.zero.Init, config_dict_or_path=config, dtype=dtype),
+            whole=partial(deepspeed.zero.GatheredParameters, modifier_rank=0),
+        )
+        optimiser = optimiser_for(student, recipe)
+        # Rounded down: the first step of a warm-up learns nothing, and may be the only one.
+        warm_up = min(int(recipe.warmup_ratio * steps), steps - 1)
+        self._engine = deepspeed.initialize(
+            model=student,
+            optimizer=optimiser,
+            lr_scheduler=get_cosine_schedule_with_warmup(optimiser, warm_up, steps),
+            config=config,
+        )[0]
+
+    def step(self, packs: Sequence[Pack]) -> dict[str, float]:
+        """Learns from this worker's part of a global batch, whose mean loss it gives."""
+        engine, rate, packs = self._engine, self._engine.get_lr()[0], self._padded(packs)
+        tokens = self._reduced(sum(len(pack.targets) for pack in packs))
+        scale = distributed.get_world_size() / tokens  # DeepSpeed averages over the workers
+        total = torch.zeros((), device=self._device)
+        for index, pack in enumerate(packs, 1):
+            engine.set_gradient_accumulation_boundary(index == len(packs))
+            loss = engine(pack, self._tower.features(pack))
+            engine.backward(loss * scale)
+            total += loss.detach()
+        mean = self._reduced(total) / tokens
+        if not torch.tensor(mean).isfinite():
+            raise VolcanoError("the loss is not finite: lower --learning-rate, or change --dtype")
+        engine.step()
+        return {"loss": mean, "learning_rate": rate, "answer_tokens": int(tokens)}
+
+    @torch.no_grad()
+    def evaluate(self, packs: Sequence[Pack]) -> tuple[float, float]:
+        """The summed loss over all workers, and its number of tokens."""
+        self._engine.eval()
+        losses = [self._engine(pack, self._tower.features(pack)) for pack in self._padded(packs)]
+        self._engine.train()
+        return self._reduced(sum(losses)), self._reduced(sum(len(pack.targets) for pack in packs))
+
+    def save(self, folder: str, state: dict[str, Any]) -> None:
+        self._engine.save_checkpoint(
+            folder, "shards", {"ours": state}, save_latest=False, exclude_frozen_parameters=True
+        )
+
+    def restore(self, folder: str) -> dict[str, Any]:
+        return self._engine.load_checkpoint(folder, "shards", load_module_strict=False)[1]["ours"]
+
+    def gather(self) -> dict[str, Tensor]:
+        """The trained tensors, whole, on the first worker."""
+        gathered = {}
+        for name, parameter in self._engine.module.named_parameters():
+            if parameter.requires_grad:
+                with deepspeed.zero.GatheredParameters(parameter):
+                    if distributed.get_rank() == 0:
+                        gathered[name] = parameter.detach().to("cpu", copy=True)
+        return gathered
+
+    def _padded(self, packs: Sequence[Pack]) -> list[Pack]:
+        most = int(self._reduced(len(packs), distributed.ReduceOp.MAX))
+        return [*packs, *[Pack.idle()] * (most - len(packs))]
+
+    def _reduced(self, value: float | Tensor, how: Any = distributed.ReduceOp.SUM) -> float:
+        shared = torch.as_tensor(value, dtype=torch.float64, device=self._device)
+        distributed.all_reduce(shared, how)
+        return shared.item()
+
+
+def _config(
+    family: Family, recipe: Recipe, device: torch.device, dtype: torch.dtype
+) -> dict[str, Any]:
+    width = family.shape.width
+    zero: dict[str, Any] = {  # sized as transformers' integration sizes them
+        "stage": 3,
+        "overlap_comm": device.type == "cuda",
+        "reduce_bucket_size": width**2,
+        "stage3_prefetch_bucket_size": int(0.9 * width**2),
+        "stage3_param_persistence_threshold": 10 * width,
+    }
+    if recipe.offload:
+        on_cpu = {"device": "cpu", "pin_memory": device.type == "cuda"}
+        zero |= {"offload_optimizer": on_cpu, "offload_param": on_cpu}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": 8},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+    }
