@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
+# Much of the time goes on starting processes, so two files run at once, on a thread each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: setup demo test test-slow lint
 
@@ -12,10 +14,10 @@ demo: .venv/installed
 	$(BIN)/volcano-ray demo
 
 test: setup
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

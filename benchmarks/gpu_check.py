@@ -38,11 +38,16 @@ from volcano_ray.engine import hardware
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.loading import build_engine
 from volcano_ray.images import load_image
+from volcano_ray.inputs.conversations import Record
 from volcano_ray.methods.rvd import AdaptiveBlend
 from volcano_ray.models.checkpoint import open_checkpoint
 from volcano_ray.models.families import family_of
 from volcano_ray.models.weights import Weights
+from volcano_ray.sample import Message
 from volcano_ray.settings import ModelSettings
+from volcano_ray.train.packing import Tokeniser, pack_records
+from volcano_ray.train.recipe import Recipe
+from volcano_ray.train.student import load_student, optimiser_for
 
 _TIME_LIMIT = 450
 _RESERVED_FOR_PEERS = 120
@@ -128,6 +133,33 @@ def _is_a_right_pick(token: Token, logits: torch.Tensor, sampled: bool) -> bool:
     return is_reported and likelier <= (0.901 if sampled else 0)
 
 
+def check_training(settings: ModelSettings, scratch: Path) -> Figures:
+    """One packed step: its loss is transformers', and it lowers the loss."""
+    device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
+    model = synthetic.random_llava(synthetic.config("tiny"), settings.device, dtype)
+    family = engine_for(model, replace(settings, kv_memory="10MB"), scratch).family
+    weights = Weights("the random model", {n: v.clone for n, v in model.state_dict().items()})
+    recipe = Recipe(learning_rate=1e-3)
+    student, tower = load_student(family, weights, recipe, device, dtype)
+    photos = questions.generate_photos(scratch, 2, seed=3)
+    asked = [(photo, text) for photo in photos for text in questions.OPEN_QUESTIONS]
+    turns = [(Message("user", text, (photo,)), Message("assistant", text)) for photo, text in asked]
+    records = [Record("", "", each) for each in turns]
+    (pack,) = pack_records(records, Tokeniser(family, recipe.max_length), 4096)
+    peer, theirs = TransformersPeer(model, family, 1), 0.0
+    for photo, text in asked:
+        ids = [*family.answer_ids(text), family.end_id]
+        logits = peer.logits(Conversation((Turn("user", text, (load_image(photo),)),)), ids)
+        theirs -= float(logits.log_softmax(1)[range(len(ids)), ids].sum()) / len(pack.targets)
+    before = student(pack, tower.features(pack)) / len(pack.targets)
+    before.backward()
+    optimiser_for(student, recipe).step()
+    after = student(pack, tower.features(pack)).item() / len(pack.targets)
+    # Transformers' logits are cut to the real vocabulary here, and training's have the filler rows.
+    passed = 0 <= before.item() - theirs < 0.15 and after < before.item() - 0.1
+    return {"passed": passed, "loss": before.item(), "transformers_loss": theirs, "after": after}
+
+
 def time_workloads(
     arguments: argparse.Namespace,
     settings: ModelSettings,
@@ -198,6 +230,8 @@ def main() -> int:
                 with patch.object(hardware, "can_use_triton", return_value=False):
                     check = check_logits("small", settings, Path(folder))
                 results["checks"]["small, with no Triton"] = check
+            wide = replace(settings, dtype="float32") if settings.dtype == "float16" else settings
+            results["checks"]["a training step"] = check_training(wide, Path(folder))
             if not all(check["passed"] for check in results["checks"].values()):
                 return 1
             time_workloads(

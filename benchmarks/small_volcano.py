@@ -2,7 +2,8 @@
 
 python benchmarks/small_volcano.py ../shared/data runs/small-volcano
 
-The same command resumes. The model that is chosen on the validation photos is OUT/RECIPE.
+The same command resumes. The model is OUT/RECIPE. Of several --recipes, the best on the
+validation photos is tested.
 """
 
 from __future__ import annotations
@@ -20,9 +21,10 @@ import loop_scores
 from volcano_ray.settings import CPU_MODEL
 from volcano_ray.tasks.pope.question_files import read_questions
 
+# Each one's data, under the built folder, and its flags.
 RECIPES = {
-    "lora": ("--lora", "--lora-rank", 32, "--learning-rate", 5e-4, "--batch-size", 16),
-    "full": ("--learning-rate", 5e-5, "--batch-size", 32),
+    "lora": ("", ("--lora", "--lora-rank", 32, "--learning-rate", 5e-4, "--batch-size", 16)),
+    "full": ("feedback.json", ("--learning-rate", 1e-4, "--batch-size", 16, "--limit", 640)),
 }
 
 
@@ -50,7 +52,7 @@ def write_splits(data: Path, out: Path) -> None:
             (out / f"{kind}_{split}.json").write_text(json.dumps(part))
 
 
-def main(data: Path, out: Path) -> dict[str, Any]:
+def main(data: Path, out: Path, recipes: list[str]) -> dict[str, Any]:
     began, photos = time.monotonic(), data / "coco/val2014"
     out.mkdir(parents=True, exist_ok=True)
     write_splits(data, out)
@@ -62,7 +64,7 @@ def main(data: Path, out: Path) -> dict[str, Any]:
     def train(name: str, records: Path, recipe: str) -> dict[str, Any]:
         flags = "--model", CPU_MODEL, "--images", photos, "--no-gradient-checkpointing"
         summary = volcano_ray(
-            "train", "--data", records, "--out", out / name, *flags, *RECIPES[recipe]
+            "train", "--data", records, "--out", out / name, *flags, *RECIPES[recipe][1]
         )
         return {key: summary[key] for key in ("samples", "steps", "metrics", "timings")}
 
@@ -75,14 +77,16 @@ def main(data: Path, out: Path) -> dict[str, Any]:
             "validation": build("pope", "validation"),
             "test": build("pope", "test"),
         },
-        "training": {recipe: train(recipe, out / "train", recipe) for recipe in RECIPES},
+        "training": {
+            recipe: train(recipe, out / "train" / RECIPES[recipe][0], recipe) for recipe in recipes
+        },
     }
     scorer = loop_scores.Scorer(data)
     results["validation"] = tried = {
         recipe: scorer.scores(ask(out / recipe, f"validation-{recipe}", out / "validation"))
-        for recipe in RECIPES
+        for recipe in recipes
     }
-    results["chosen"] = best = max(RECIPES, key=lambda recipe: loop_scores.merit(tried[recipe]))
+    results["chosen"] = best = max(recipes, key=lambda recipe: loop_scores.merit(tried[recipe]))
     results["training"]["control"] = train("control", out / "train/gold.json", best)
     tests = data / "pope/with_images", out / "test"
     answers = {
@@ -101,5 +105,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["lora"])
     arguments = parser.parse_args()
-    print(json.dumps(main(arguments.data.resolve(), arguments.out.resolve()), indent=2))
+    print(
+        json.dumps(
+            main(arguments.data.resolve(), arguments.out.resolve(), arguments.recipes), indent=2
+        )
+    )

@@ -1,5 +1,5 @@
 # `ray up cluster/aws.yaml`: a CPU head, and spot GPU workers that scale from zero.
-# Fill in REGISTRY, AMI_ID, EFS_ID, EFS_SECURITY_GROUP and ACCOUNT. docs/cluster.md has the steps.
+# Fill in REGISTRY, AMI_ID, EFS_ID, SECURITY_GROUP and INSTANCE_PROFILE. docs/cluster.md has the steps.
 cluster_name: volcano-ray
 auth_mode: token
 max_workers: 8
@@ -31,7 +31,8 @@ available_node_types:
     node_config:
       InstanceType: m6i.xlarge
       ImageId: AMI_ID # Ubuntu with Docker and NVIDIA's driver
-      SecurityGroupIds: [EFS_SECURITY_GROUP]
+      SecurityGroupIds: [SECURITY_GROUP]
+      IamInstanceProfile: {Name: INSTANCE_PROFILE}
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3}
@@ -42,11 +43,10 @@ available_node_types:
     node_config:
       InstanceType: g6e.2xlarge # one L40S, 48 GB
       ImageId: AMI_ID
-      SecurityGroupIds: [EFS_SECURITY_GROUP]
+      SecurityGroupIds: [SECURITY_GROUP]
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
-      IamInstanceProfile: # for S3; Ray gives its workers no role
-        Arn: arn:aws:iam::ACCOUNT:instance-profile/ray-autoscaler-v1
+      IamInstanceProfile: {Name: INSTANCE_PROFILE}
 
 initialization_commands:
   - sudo apt-get update && sudo apt-get install --yes nfs-common

@@ -59,7 +59,7 @@ def test_gpu_check_runs_with_no_ray_weights_or_network(tmp_path):
     figures = json.loads(
         python(*arguments, PYTHONPATH=str(tmp_path), HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
     )
-    assert [check["passed"] for check in figures["checks"].values()] == [True] * 3
+    assert [check["passed"] for check in figures["checks"].values()] == [True] * 4
     assert figures["pope-loop"]["questions"] == 36
     for workload in ("pope-loop", "open-loop", "snowball"):
         assert set(figures[workload]["peers"]) == {"one-at-a-time", "batched"}

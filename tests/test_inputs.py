@@ -1,13 +1,19 @@
 import base64
+import io
 import json
+import tracemalloc
+from unittest.mock import patch
 
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pyarrow import parquet
 
 from tests.support.data import photo
 from volcano_ray import InputError
 from volcano_ray.batch.grouping import blocks
+from volcano_ray.inputs import json_stream
 from volcano_ray.inputs.user_files import read_questions
 from volcano_ray.sample import Message
 
@@ -159,3 +165,39 @@ def test_an_image_s_questions_stay_in_one_block(tmp_path):
         [2, 7, 12, 3, 8, 13],
         [4, 9, 14],
     ]
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(
+    st.lists(st.dictionaries(st.text(), JSON_VALUES, max_size=3), max_size=4),
+    st.integers(1, 9),
+    st.sampled_from([None, 1]),
+)
+def test_json_is_the_same_wherever_its_reads_end(objects, size, indent):
+    lines = "\r\n".join(json.dumps(each, indent=indent) for each in objects)
+    with patch.object(json_stream, "_READ", size):
+        for text in (lines, json.dumps(objects, indent=indent)):
+            assert [
+                value for _, value in json_stream.JsonStream(io.StringIO(text)).items()
+            ] == objects
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
+def test_embedded_images_are_never_all_in_memory(tmp_path, suffix):
+    images = (base64.b64encode(bytes([n]) * 300_000).decode() for n in range(200))
+    rows = [{"image": f"data:image/png;base64,{image}", "question": "Why?"} for image in images]
+    texts = {"jsonl": "\n".join(map(json.dumps, rows)), "json": json.dumps(rows)}
+    texts["csv"] = "image,question\n" + "".join(f'"{row["image"]}",Why?\n' for row in rows)
+    (file := tmp_path / f"rows.{suffix}").write_text(texts[suffix])
+    tracemalloc.start()
+    count = len(read_questions(str(file)).samples)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 200
+    assert peak < file.stat().st_size / 3

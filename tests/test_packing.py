@@ -74,7 +74,7 @@ def test_smolvlm_s_loss_and_export(smolvlm_oracle, tmp_path):
         )
         theirs = training.mean_loss(smolvlm_oracle, cases, family.end_id)
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-4)
-    out = str(tmp_path / "out")
+    out = str(tmp_path)
     export(
         family,
         opened(SMOLVLM)[1](),
@@ -108,7 +108,7 @@ def test_the_original_format_exports_to_one_that_both_load(
 ):
     original, out = (
         Formats(llava_oracle, llava_folder, tmp_path).sharded()["model"],
-        str(tmp_path / "out"),
+        str(tmp_path),
     )
     family, student, _ = student_of(original)
     trained = {name: each.detach() for name, each in student.named_parameters()}
@@ -145,14 +145,14 @@ def test_a_lora_is_exported_merged(llava_folder, tmp_path):
         opened(llava_folder)[1](),
         trained,
         recipe,
-        str(tmp_path / "out"),
+        str(tmp_path),
         knows_the_loop=False,
     )
     plain = copy.copy(oracle.LlavaOracle(llava_folder))
-    plain.model = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
+    plain.model = AutoModelForImageTextToText.from_pretrained(tmp_path)
     assert abs(after - before) > 0.01
     assert training.mean_loss(plain, cases).item() == pytest.approx(after, abs=1e-4)
-    assert Replica(tmp_path / "out", device="cpu").default_mode == "rvd"
+    assert Replica(tmp_path, device="cpu").default_mode == "rvd"
 
 
 def test_an_answer_that_holds_control_text_is_learnt_as_text(llava_folder, tmp_path):

@@ -165,3 +165,19 @@ def test_a_higher_priority_takes_the_place_of_running_work():
     for job, expected in ((low, low), (same, low), (urgent, urgent)):
         scheduler.add(job)
         assert run_step(scheduler, pool).picking == [expected]
+
+
+def test_prefill_of_a_lower_priority_waits_for_an_urgent_job_and_decoding_goes_on():
+    scheduler = Scheduler(1000, Limits(step_tokens=50, step_tiles=2, contexts=8), Counters())
+    pool, decoding, urgent = {}, new_job([[1] * 10], 20, 0), new_job([[4] * 10], 3, 3, 1)
+    for job in (decoding, new_job([[2] * 200], 5, 1), new_job([[3] * 10], 5, 2)):
+        scheduler.add(job)
+    assert run_step(scheduler, pool).tokens == 50
+    scheduler.add(urgent)
+    steps = [run_step(scheduler, pool) for _ in range(2)]
+    assert [(step.tokens, set(step.picking)) for step in steps] == [
+        (11, {decoding, urgent}),
+        (2, {decoding, urgent}),
+    ]
+    scheduler.remove(urgent)
+    assert run_step(scheduler, pool).tokens == 50

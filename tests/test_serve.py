@@ -83,6 +83,8 @@ def raw(service, method, path, body=None, **headers):
 @pytest.mark.parametrize("mode", METHODS)
 def test_each_mode_gives_the_replica_s_answer_whole_and_streamed(service, hostile, mode):
     answer, reply = expected(hostile, mode), service.ask(model=mode, **ASKED)
+    if "alpha" in answer.trace:  # to rounding, since the threads may differ
+        answer.trace["alpha"] = pytest.approx(answer.trace["alpha"], abs=1e-3)
     assert (reply.choices[0].message.content, reply.trace) == (answer.text, answer.trace)
     assert (reply.model, reply.choices[0].finish_reason) == (mode, "length")
     assert reply.usage.completion_tokens == answer.trace["usage"]["new_tokens"]
@@ -284,9 +286,10 @@ def test_64_clients_of_which_a_fifth_leave(service, hostile):
     assert (
         sum(service.metric("answer_seconds_count")) == answered + 51 + 1
     )  # the others never ended
-    assert [
-        service.metric(n) for n in ("kv_tokens_in_use", "running_requests", "waiting_requests")
-    ] == [[0]] * 3
+    gauges = ("kv_tokens_in_use", "running_requests", "waiting_requests")
+    wait_until(
+        lambda: [service.metric(name) for name in gauges] == [[0]] * 3, "an empty engine", 10
+    )
     assert all(
         sum(service.metric(n))
         for n in ("generated_tokens_total", "cached_tokens_total", "rounds_count")

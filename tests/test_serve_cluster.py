@@ -130,7 +130,7 @@ def test_the_serve_config_deploys_and_wakes_from_zero(head, toy, toy_folder, tmp
         "model": str(toy_folder),
         "device": "cpu",
         "dtype": "float32",
-        "scale_down_after": 1,
+        "scale_down_after": 5,
     }
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
     head.call("serve", "deploy", tmp_path / "serve.yaml", "--address", head.dashboard)
@@ -143,3 +143,4 @@ def test_the_serve_config_deploys_and_wakes_from_zero(head, toy, toy_folder, tmp
         "eval", "pope", "--data", "sample", "--pool", "default", "--max-new-tokens", 2
     )
     assert (summary["failed"], summary["settings"]["model"]) == (0, str(toy_folder))
+    head.call("serve", "shutdown", "--yes", "--address", head.dashboard)

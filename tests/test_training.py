@@ -1,8 +1,10 @@
 """`train` on two Ray nodes, against plain training in one process."""
 
 import json
+import re
 import signal
-import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -92,55 +94,50 @@ def test_two_workers_on_two_nodes_match_one_process(cluster, llava_folder, tmp_p
     assert "is not a run folder" in cluster.call("volcano-ray", *other, status=2)[1]
 
 
+def saved_step(out):
+    with suppress(OSError, ValueError):
+        snapshot = json.loads((out / "checkpoints/checkpoint_manager_snapshot.json").read_text())
+        return snapshot["latest_checkpoint_result"]["metrics"]["step"]
+    return 0
+
+
+def kill_a_worker(cluster, out):
+    step = wait_until(lambda: saved_step(out), "a checkpoint", 300)
+    (worker,) = processes_named("RayTrainWorker", cluster.second)
+    worker.kill()
+    return step
+
+
 @pytest.mark.slow
 def test_a_killed_worker_and_a_killed_driver_resume_to_the_same_losses(
     cluster, llava_folder, tmp_path
 ):
+    """With the optimiser and the parameters offloaded."""
     asked, out = [*command(llava_folder, tmp_path, 10), "--save-steps", 4], tmp_path / "out"
-
-    def saved():
-        file = out / "checkpoints/checkpoint_manager_snapshot.json"
-        text = file.read_text() if file.exists() else ""
-        return (
-            text.endswith("}") and json.loads(text)["latest_checkpoint_result"]["metrics"]["step"]
-        )
-
+    asked += ["--offload", "--no-gradient-checkpointing"]
     with cluster.start("volcano-ray", *asked) as first:
-        step = wait_until(saved, "a checkpoint", 300)
-        (worker,) = processes_named("RayTrainWorker", cluster.second)
-        worker.kill()
-        later = wait_until(lambda: saved() > step + 4 and saved(), "later checkpoints", 300)
+        step = kill_a_worker(cluster, out)
+        wait_until(lambda: saved_step(out) > step + 4, "later checkpoints", 300)
         first.send_signal(signal.SIGKILL)
-    assert later < 28
     wait_until(lambda: not processes_named("RayTrainWorker", cluster.second), "the workers' end")
-    with cluster.start("volcano-ray", *asked) as second:
-        seen = set()
-        while second.poll() is None:
-            seen.add(saved())
-            time.sleep(0.05)
-        assert second.returncode == 0, second.communicate()
-    assert min(seen - {False}) >= later  # it did not start again
+    assert (later := saved_step(out)) < 28
+    said = cluster.call("volcano-ray", *asked)[1]
+    assert re.search(r"(\d+)/30 .* steps/s", said)[1] == str(later)  # it did not start again
     assert losses(out) == pytest.approx(expected(llava_folder, tmp_path, 10)[1], abs=1e-4)
     assert not (out / "checkpoints").exists()
 
 
 @pytest.mark.slow
-def test_offload_gives_the_same_losses(cluster, llava_folder, tmp_path):
-    cluster.summary(*command(llava_folder, tmp_path, 3), "--offload", "--no-gradient-checkpointing")
-    assert losses(tmp_path / "out") == pytest.approx(
-        expected(llava_folder, tmp_path, 3)[1], abs=1e-4
-    )
-
-
-@pytest.mark.slow
-def test_a_lora_job_in_bfloat16(cluster, llava_folder, tmp_path):
+def test_a_lora_job_in_bfloat16_outlives_a_worker(cluster, llava_folder, tmp_path):
     _, *flags = command(llava_folder, tmp_path, 3)
-    flags += ["--lora", "--lora-rank", 8, "--dtype", "bfloat16", "--save-steps", 4]
-    cluster.submit("--", "jobs/train.py", *flags, "--validation", tmp_path / "seen.json")
+    flags += ["--lora", "--lora-rank", 8, "--dtype", "bfloat16", "--save-steps", 5]
+    with ThreadPoolExecutor(1) as thread:
+        killing = thread.submit(kill_a_worker, cluster, tmp_path / "out")
+        cluster.submit("--", "jobs/train.py", *flags, "--validation", tmp_path / "seen.json")
     plain, _ = training.train_plainly(llava_folder, [], RATE)
     before = training.mean_loss(plain, CASES[:7]).item()
     plain.model = AutoModelForImageTextToText.from_pretrained(tmp_path / "out", dtype=torch.float32)
     after = training.mean_loss(plain, CASES[:7]).item()
-    reported = lines_of(tmp_path / "out/losses.jsonl")[-1]["validation_loss"]
-    assert after < before - 0.3
-    assert reported == pytest.approx(after, abs=0.05)
+    steps = lines_of(tmp_path / "out/losses.jsonl")
+    assert after < steps[killing.result() - 1]["validation_loss"] < before - 0.2
+    assert steps[-1]["validation_loss"] == pytest.approx(after, abs=0.05)

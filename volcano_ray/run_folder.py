@@ -186,6 +186,8 @@ class RunFolder:
         """Whole or not at all. Object stores are so already; a local file is renamed into place."""
         path = f"{self._path}/{name}"
         draft = f"{self._path}/.draft-{uuid.uuid4().hex}" if self._is_local else path
+        if not self._is_local:  # closing a stream, even on Ctrl-C, would commit what it had
+            chunks = [b"".join(chunks)]
         try:
             self._filesystem.create_dir(os.path.dirname(path))
             with self._filesystem.open_output_stream(draft, buffer_size=2**20) as file:

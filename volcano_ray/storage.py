@@ -63,10 +63,14 @@ def _kind(location: str) -> fs.FileType:
         raise InputError(f"cannot open {location}: {error}") from error
 
 
-def copy_folder(local: str, location: str) -> None:
+def move_files(local: str, location: str) -> None:
     filesystem, path = resolve(location)
     filesystem.create_dir(path)
-    fs.copy_files(local, path, destination_filesystem=filesystem)
+    if "://" in location:
+        fs.copy_files(local, path, destination_filesystem=filesystem)
+    else:
+        for name in os.listdir(local):
+            os.replace(f"{local}/{name}", f"{path}/{name}")
 
 
 def list_files(folder: str, *, recursive: bool = False) -> list[str]:

@@ -53,7 +53,7 @@ def wait_until(condition, what, seconds=120):
 class Head:
     def __init__(self, home, variables, dashboard, address=None):
         self.home, self.variables, self.dashboard = home, variables, dashboard
-        self.address, self.process = address, None
+        self.address, self.process, self.cwd = address, None, ROOT
 
     @contextmanager
     def node(self, *command, cwd=ROOT):
@@ -73,12 +73,12 @@ class Head:
             sys.executable, ROOT / "tests/support/node.py", self.address, str(cpus), cwd=cwd
         )
 
-    def start(self, *command, cwd=ROOT, **variables):
+    def start(self, *command, cwd=None, **variables):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         # Tests that run in the background would pass on their deafness to Ctrl-C.
         options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         return subprocess.Popen(
-            list(map(str, command)), env=self.variables | variables, cwd=cwd, **options
+            list(map(str, command)), env=self.variables | variables, cwd=cwd or self.cwd, **options
         )
 
     def call(self, *command, status=0, **options):
@@ -101,7 +101,7 @@ class Head:
 
 
 @contextmanager
-def ray_head(*options, port=None, **more_variables):
+def ray_head(*options, port=None, cwd=ROOT, **more_variables):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for Ray's socket paths
         home, gcs, port = Path(folder), port or free_port(), free_port()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -110,6 +110,7 @@ def ray_head(*options, port=None, **more_variables):
         head = Head(
             home, variables | more_variables, f"http://127.0.0.1:{port}", f"127.0.0.1:{gcs}"
         )
+        head.cwd = cwd
         ports = [
             f"--port={gcs}",
             f"--dashboard-port={port}",
@@ -117,7 +118,9 @@ def ray_head(*options, port=None, **more_variables):
         ]
         ports += [f"--dashboard-agent-listen-port={free_port()}"]
         ports += ["--min-worker-port=0", "--max-worker-port=0"]
-        with head.node("ray", "start", "--head", "--block", *ports, *options) as head.process:
+        with head.node(
+            "ray", "start", "--head", "--block", *ports, *options, cwd=cwd
+        ) as head.process:
             yield head
 
 

@@ -25,6 +25,12 @@ _STAY_LOCAL = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_GRAFANA_HOST": "DISABLED",
 }
+# Idle workers and the log monitor poll. On a few cores, each of their turns stalls the engine.
+_CALM = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "60",
+}
 _TOKEN_VARIABLES = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
 
 
@@ -111,6 +117,8 @@ def _is_listening(address: str) -> bool:
 
 
 def _start_embedded() -> None:
+    for name, value in _CALM.items():
+        os.environ.setdefault(name, value)
     if not _TOKEN_VARIABLES & os.environ.keys():
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # so that Ray writes none to a home
     import ray

@@ -21,7 +21,7 @@ _ALONE_AFTER = 2
 _ROW_BY_ROW_AFTER = 3
 _MOST_FATAL_ROWS = 16  # in one block. By then it is not the rows
 _MOST_FATAL_LOADS = 3
-_FATAL = "this row killed its replica, also when it ran alone"
+FATAL_ROW = "this row killed its replica, also when it ran alone"
 
 
 class CrashGuard:
@@ -50,7 +50,7 @@ class CrashGuard:
                 outcomes = []
                 for index, sample in enumerate(samples):
                     if self._crashes(row := f"{name}/{index}"):
-                        outcomes.append(Outcome(error=_FATAL))
+                        outcomes.append(Outcome(error=FATAL_ROW))
                     else:
                         with self._trying(row):
                             outcomes += await answering([sample])

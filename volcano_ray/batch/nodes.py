@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -28,7 +29,11 @@ def cluster_nodes() -> list[Nodes]:
     import ray
     from ray._private.state import state
 
-    config = state.get_cluster_config()
+    # An autoscaler that has just started takes a moment to say what it may run.
+    has_autoscaler = os.environ.get("RAY_enable_autoscaler_v2", "").lower() in ("1", "true")  # noqa: SIM112
+    deadline = time.monotonic() + 30 * has_autoscaler
+    while not (config := state.get_cluster_config()) and time.monotonic() < deadline:
+        time.sleep(0.5)
     groups = [
         (_MOST_NODES if group.max_count < 0 else group.max_count, group.resources)
         for group in (config.node_group_configs if config else ())

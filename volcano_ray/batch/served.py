@@ -7,6 +7,7 @@ import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from volcano_ray.batch.crashes import FATAL_ROW
 from volcano_ray.batch.grouping import image_key
 from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.errors import InputError, VolcanoError
@@ -14,7 +15,8 @@ from volcano_ray.sample import Outcome, Sample
 from volcano_ray.settings import MethodSettings, ModelSettings
 
 MODEL_DEPLOYMENT = "model"
-_MOST_DEATHS = 3
+_MOST_DEATHS = 2
+_SECONDS_BETWEEN_CHECKS = 30
 _LONGEST_WAIT = 8.0
 
 
@@ -41,6 +43,7 @@ class ServedReplica:
 
         self._model: Any = serve.get_deployment_handle(MODEL_DEPLOYMENT, name)
         self._name, self._paths = name, paths
+        self._one_suspect_at_a_time = asyncio.Lock()
         self.settings: ModelSettings = self._model.settings.remote().result()
 
     def counters(self) -> dict[str, int]:
@@ -49,19 +52,31 @@ class ServedReplica:
     async def answer_samples(
         self, samples: Sequence[Sample], settings: MethodSettings
     ) -> list[Outcome]:
-        from ray.exceptions import RayError
+        """Rows that were in a replica as it died twice go on one by one."""
+        if outcomes := await self._try(samples, settings):
+            return outcomes
+        async with self._one_suspect_at_a_time:
+            alone = [await self._try([sample], settings) for sample in samples]
+        return [each[0] if each else Outcome(error=FATAL_ROW) for each in alone]
+
+    async def _try(
+        self, samples: Sequence[Sample], settings: MethodSettings
+    ) -> list[Outcome] | None:
+        from ray.exceptions import RayActorError
         from ray.serve.exceptions import BackPressureError, RayServeException
 
         model = self._model.options(session_id=image_key(samples[0]))
         wait, deaths = 0.5, 0
         while deaths < _MOST_DEATHS:
             try:
-                outcomes = await model.answer_samples.remote(samples, settings, self._paths)
+                outcomes = await self._while_served(
+                    model.answer_samples.remote(samples, settings, self._paths)
+                )
             except BackPressureError:
                 outcomes = None
             except RayServeException as error:
                 raise VolcanoError(f"the pool {self._name!r} has stopped: {error}") from error
-            except RayError:
+            except RayActorError:
                 outcomes, deaths = None, deaths + 1
             if isinstance(outcomes, VolcanoError):
                 raise outcomes
@@ -69,5 +84,14 @@ class ServedReplica:
                 return outcomes
             await asyncio.sleep(wait * random.uniform(0.5, 1))
             wait = min(2 * wait, _LONGEST_WAIT)
-        failure = f"the pool's replica died {_MOST_DEATHS} times while it had this row"
-        return [Outcome(error=failure)] * len(samples)
+        return None
+
+    async def _while_served(self, response: Any) -> Any:
+        """Serve would wait for ever for a replica of a service that has been deleted."""
+        from ray import serve
+
+        pending = asyncio.ensure_future(response)
+        while not (await asyncio.wait([pending], timeout=_SECONDS_BETWEEN_CHECKS))[0]:
+            if self._name not in (await asyncio.to_thread(serve.status)).applications:
+                raise VolcanoError(f"the pool {self._name!r} has stopped")
+        return pending.result()

@@ -67,8 +67,10 @@ class Build:
                 self.drop(id, **done[key])
         return {id: done[key]["made"] for id, key in keys.items() if "made" in done[key]}
 
-    def finish(self, samples: int, files: Mapping[str, bytes], **counts: Any) -> dict[str, Any]:
-        """With no `files`, nothing could be built."""
+    def finish(
+        self, samples: int, files: Mapping[str, bytes], images: str | None = None, **counts: Any
+    ) -> dict[str, Any]:
+        """With no `files`, nothing could be built. `images` is the folder that they refer to."""
         self.folder.write("dropped.jsonl", map(json_line, self._drops))
         summary = {
             "format": SUMMARY_FORMAT,
@@ -82,6 +84,7 @@ class Build:
             "official": None,
             "built": counts,
             "files": list(files),
+            "images": images,
             "resumed": self._resumed,
             "timings": {"total_seconds": time.monotonic() - self._began},
         }

@@ -87,6 +87,7 @@ def build_feedback(
         return build.finish(
             len(items) + len(drops),
             {name: json_file(each) for name, each in files.items()} if records else {},
+            sources.image_folder,
             **Counter(stage for stage, _ in records),
             gold=len(gold),
             right=verdicts[True],

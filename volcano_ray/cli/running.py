@@ -9,7 +9,7 @@ import typer
 
 from volcano_ray.cli import printing
 from volcano_ray.cli.options import Chosen
-from volcano_ray.errors import InputError
+from volcano_ray.errors import InputError, VolcanoError
 from volcano_ray.settings import MethodSettings, ModelSettings, flag
 
 if TYPE_CHECKING:
@@ -52,7 +52,10 @@ def conclude(finished: Finished, json: bool, report_on: Questions | None = None)
     if report_on:
         from volcano_ray.report.page import write_report
 
-        printing.note(f"Report: {write_report([finished.summary['out']], questions=report_on)}")
+        try:
+            printing.note(f"Report: {write_report([finished.summary['out']], questions=report_on)}")
+        except VolcanoError as error:  # the run itself is whole
+            printing.note(f"No report was written: {error}")
     leave(finished.summary, json)
 
 

@@ -19,7 +19,14 @@ _LEAST_POOL_TOKENS = 1024
 _MOST_POOL_TOKENS = 2**21
 
 # Torch's attention holds a step's scores in memory, so it gets smaller steps.
-TORCH_LIMITS = Limits(step_tokens=1024, step_tiles=2, contexts=256, draft_rows=64)
+TORCH_LIMITS = Limits(
+    step_tokens=1024,
+    step_tiles=2,
+    contexts=256,
+    draft_rows=64,
+    yielding_tokens=256,
+    yielding_every=64,
+)
 TRITON_LIMITS = Limits(
     step_tokens=4096, step_tiles=16, contexts=512, draft_rows=128, yielding_tokens=512
 )

@@ -26,7 +26,9 @@ class Limits:
     step_tiles: int
     contexts: int
     draft_rows: int = 0  # a smaller step waits on memory, so guesses fill it at little cost
-    yielding_tokens: int = 0  # the size of step to which work of a lower priority may add prefill
+    # Beside an urgent job, others may prefill up to this size of step, in one of so many steps.
+    yielding_tokens: int = 0
+    yielding_every: int = 1
 
 
 @dataclass
@@ -157,8 +159,10 @@ class Scheduler:
 
     def _most_tokens(self, job: Job, step: Step) -> int:
         """Every token of an urgent job waits for the whole step, so others' prefill gives way."""
-        gives_way = job.rank.minus_priority > step.minus_priority
-        return self._limits.yielding_tokens if gives_way else self._limits.step_tokens
+        limits = self._limits
+        if job.rank.minus_priority <= step.minus_priority:
+            return limits.step_tokens
+        return 0 if self._counters.steps % limits.yielding_every else limits.yielding_tokens
 
     def _has_room(self, job: Job, step: Step) -> bool:
         return step.tokens < self._most_tokens(job, step) and step.tiles <= self._limits.step_tiles

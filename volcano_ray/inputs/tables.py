@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import csv
 import io
-import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import PurePath
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
@@ -16,12 +16,12 @@ import pyarrow as pa
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
+from volcano_ray.inputs.json_stream import JsonStream
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = (".csv", ".tsv")
 TABLE_SUFFIXES = (*_JSON, *_DELIMITED, ".parquet", ".xlsx")
 _PARQUET_BATCH_ROWS = 64  # few, since each may hold an image
-_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
 class Row(NamedTuple):
@@ -45,8 +45,7 @@ def read_rows(location: str, known: Collection[str], skip: Collection[str] = ())
         elif kind == ".xlsx":
             rows = _headed(_sheet(file))
         else:
-            text = file.read().decode("utf-8-sig")
-            rows = _json(text) if kind in _JSON else _delimited(text)
+            rows = (_json if kind in _JSON else _delimited)(file)
         for where, cells in rows:
             place = f"{location}, {where}"
             yield Row(place, _named(cells, spellings, place))
@@ -78,7 +77,9 @@ def _reading(location: str) -> Iterator[pa.NativeFile]:
     except FileNotFoundError as error:
         raise InputError(f"{location} does not exist") from error
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        with storage.open_file(location) as file:
+            lines = io.TextIOWrapper(io.BufferedReader(file), "utf-8", "surrogateescape")
+            line = next(n for n, text in enumerate(lines, 1) if re.search("[\udc80-\udcff]", text))
         raise InputError(f"{location}, line {line} is not UTF-8: save the file as UTF-8") from error
     except (OSError, ValueError, RecursionError, BadZipFile, pa.ArrowException) as error:
         raise InputError(f"cannot read {location}: {error}") from error
@@ -98,25 +99,28 @@ def _named(cells: Iterable[tuple[str, Any]], known: dict[str, str], place: str) 
     return named
 
 
-def _json(text: str) -> _Rows:
+def _text(file: pa.NativeFile) -> io.TextIOWrapper:
+    """Read as it is needed: with embedded images, a file may be larger than memory."""
+    return io.TextIOWrapper(io.BufferedReader(file, 2**16), "utf-8-sig", newline="")
+
+
+def _json(file: pa.NativeFile) -> _Rows:
     """An array, or objects one after another. Published files use both under either suffix."""
-    decoder, end, line, counted = json.JSONDecoder(), 0, 1, 0
-    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
-        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
-        value, end = decoder.raw_decode(text, gap.end())
-        is_array = isinstance(value, list)
-        for number, item in enumerate(value if is_array else [value], 1):
-            where = f"item {number}" if is_array else f"line {line}"
-            if not isinstance(item, dict):
-                raise ValueError(f"{where} is not a JSON object")
-            yield where, item.items()
+    for where, value in JsonStream(_text(file)).items():
+        if not isinstance(value, dict):
+            raise ValueError(f"{where} is not a JSON object")
+        yield where, value.items()
 
 
-def _delimited(text: str) -> _Rows:
+def _delimited(file: pa.NativeFile) -> _Rows:
     csv.field_size_limit(2**31 - 1)  # a cell may hold a data URL
-    first = re.search(r".*\w.*", text)
-    delimiter = max(",\t;|", key=(first[0] if first else "").count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    text, start = _text(file), []
+    for each in text:
+        start.append(each)
+        if re.search(r"\w", each):
+            break
+    delimiter = max(",\t;|", key="".join(start[-1:]).count)
+    reader = csv.reader(chain(start, text), delimiter=delimiter, strict=True)
 
     def lines() -> Iterator[tuple[str, list[str]]]:
         line = 1

@@ -93,7 +93,10 @@ def explain_run(
     advance: Callable[[int, int], None],
 ) -> Explanation:
     """The paper's Figure 5. `changes` are to the run's settings, such as its device."""
-    traced = (row for row in run.rows("answers.jsonl") if row["trace"])
+    variant = run.summary.get("variant") if "variants" in run.summary else None  # a sweep's first
+    traced = (
+        r for r in run.rows("answers.jsonl") if r["trace"] and variant in (None, r.get("variant"))
+    )
     rows = [
         row
         for row in traced

@@ -58,25 +58,25 @@ def evaluate(
         return Evaluation({}, None, task, samples, given)
 
     @cache  # the final and the initial answers come again among the variants
-    def score_once(items: tuple[tuple[Id, str | None], ...]) -> tuple[list[Unit], Verdicts]:
-        answers = dict(items)
-        verdicts = grader(answers) if grader else {}
-        return list(task.units(samples, answers, verdicts)), verdicts
+    def judge_once(items: tuple[tuple[Id, str | None], ...]) -> Verdicts:
+        return grader(dict(items)) if grader else {}
+
+    def verdicts(answers: Answers) -> Verdicts:
+        return judge_once(tuple(answers.items())) if grader else {}
+
+    @cache
+    def score_once(items: tuple[tuple[Id, str | None], ...]) -> list[Unit]:
+        return list(task.units(samples, dict(items), judge_once(items)))
 
     def units(answers: Answers) -> list[Unit]:
-        return score_once(tuple(answers.items()))[0]
+        return score_once(tuple(answers.items()))
 
     def cases() -> Iterator[dict[str, Any]]:
         for variant, outcomes in variants.items():
             # A judge is not paid to grade what no figure needs.
             sets = answer_sets.by_round(outcomes, only_the_ends=bool(grader) and not ablations)
-            is_needed = not grader or outcomes is first
-            verdicts = score_once(tuple(sets[-1].items()))[1]
-            for rounds in zip(*map(units, sets if is_needed else sets[-1:]), strict=True):
-                unit, right = rounds[-1], [each.right for each in rounds]
-                replies = verdicts[unit.id].replies if unit.id in verdicts else ()
-                case = {"id": unit.id, "variant": variant, "groups": unit.groups, "right": right}
-                yield case | {"reason": replies[-1] if replies else None}
+            sets = sets if not grader or outcomes is first else sets[-1:]
+            yield from _cases(task, samples, variant, [(each, verdicts(each)) for each in sets])
 
     first = next(iter(variants.values()))
     final = units(answer_sets.texts(first))
@@ -98,6 +98,17 @@ def evaluate(
     others = [*scores.get("variants", {}).values(), scores.get("initial", scores)]
     scores["most_unscored"] = max(each["unscored"] for each in (scores, *others))
     return Evaluation(scores, final, task, samples, given, cases)
+
+
+def _cases(
+    task: Task, samples: Sequence[Sample], variant: str, rounds: list[tuple[Answers, Verdicts]]
+) -> Iterator[dict[str, Any]]:
+    verdicts = rounds[-1][1]
+    for units in zip(*(task.units_by_answer(samples, *each) for each in rounds), strict=True):
+        last, right = units[-1], [unit.right for unit in units]
+        replies = verdicts[last.id].replies if last.id in verdicts else ()
+        case = {"id": last.id, "variant": variant, "groups": last.groups, "right": right}
+        yield case | {"reason": replies[-1] if replies else None}
 
 
 def paired(metrics: Metrics, before: Sequence[Unit], after: Sequence[Unit]) -> dict[str, Any]:

@@ -81,6 +81,12 @@ class Task(ABC):
     def export(self, samples: Sequence[Sample], answers: Answers) -> dict[str, bytes]:
         """The files that the official scorer or leaderboard takes, by name."""
 
+    def units_by_answer(
+        self, samples: Sequence[Sample], answers: Answers, verdicts: Verdicts
+    ) -> Iterable[Unit]:
+        """For the report, where a unit is of several answers."""
+        return self.units(samples, answers, verdicts)
+
     def answer_rows(self, location: str) -> list[Row]:
         return list(read_rows(location, ("id", "answer", "index", *self.answer_columns)))
 

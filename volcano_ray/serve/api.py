@@ -173,4 +173,8 @@ def routes() -> FastAPI:
     async def no_route(request: Request, error: HTTPException) -> Response:
         return await refuse(request, ApiError(error.status_code, error.detail))
 
+    @app.exception_handler(Exception)
+    async def fail(request: Request, error: Exception) -> Response:
+        return await refuse(request, ApiError(500, f"the server failed: {type(error).__name__}"))
+
     return app

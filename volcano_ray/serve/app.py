@@ -68,6 +68,7 @@ def application(pool: Pool, settings: ServeSettings, key: str | None) -> Applica
         ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
         max_constructor_retry_count=3,
         health_check_period_s=2,
+        graceful_shutdown_timeout_s=120,  # for the answers under way when it scales down
         logging_config=_QUIET,
     )(Model).bind(pool.model, Keys.of(pool.model), paths, blocks)
     return serve.deployment(

@@ -13,7 +13,7 @@ from volcano_ray.batch.keys import Keys
 from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.batch.worker import load_replica
 from volcano_ray.chat import Answer, Conversation, Token
-from volcano_ray.errors import SampleError, TooLong, VolcanoError
+from volcano_ray.errors import InputError, SampleError, TooLong, VolcanoError
 from volcano_ray.sample import Outcome, Sample
 from volcano_ray.serve.metrics import Metrics
 from volcano_ray.serve.protocol import ApiError
@@ -107,7 +107,10 @@ class Model:
         try:
             paths.check_here()
             return await self._replica.answer_samples(samples, method)
+        except InputError as error:
+            return error
         except VolcanoError as error:
+            self._fault = error
             return error
         finally:
             self._free_blocks += 1

@@ -51,8 +51,8 @@ def serving(
     from volcano_ray.serve.app import application, plan
 
     pool = plan(model, method, settings)
-    if running := list(serve.status().applications):
-        raise InputError(f"this cluster already serves {running[0]!r}, and has one HTTP address")
+    if serve.status().proxies:
+        raise InputError("Ray Serve already runs on this cluster: end it, or run `serve shutdown`")
     _check_free(host, port)
     with cluster.advertised(name) if is_embedded else nullcontext():
         try:

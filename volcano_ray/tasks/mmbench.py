@@ -132,6 +132,13 @@ alone, or with Z if the answer means none of them."""
                 row["g_index"], row["image"], row["question"], groups, right, counts, by_script
             )
 
+    def units_by_answer(
+        self, samples: Sequence[Sample], answers: Answers, verdicts: Verdicts
+    ) -> Iterator[Unit]:
+        for sample in samples:
+            own = {sample.id: verdicts[sample.id]} if sample.id in verdicts else {}
+            yield from (u._replace(id=str(sample.id)) for u in self.units([sample], answers, own))
+
     @staticmethod
     def metrics(totals: Totals) -> dict[str, Any]:
         return {"accuracy": ratio(totals["right"], totals["scored"])}

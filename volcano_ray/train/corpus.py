@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.conversations import Record, image_root, read_conversations
+from volcano_ray.run_folder import RunFolder
 from volcano_ray.stage_prompts import StagePrompts
 from volcano_ray.train import batches
 from volcano_ray.train.feed import Feed, Measured
@@ -25,8 +26,7 @@ class Corpus:
         """`limit` is for each file. A folder stands for the files of `build feedback`."""
         self.all = [
             record.located(root)
-            for file in _files(locations)
-            for root in [image_root(file, images)]
+            for file, root in _files(locations, images)
             for record in islice(read_conversations(file), limit)
         ]
         self.measured = {
@@ -100,10 +100,12 @@ class Corpus:
         }
 
 
-def _files(locations: Sequence[str]) -> list[str]:
-    files = []
+def _files(locations: Sequence[str], images: str | None) -> Iterator[tuple[str, str]]:
+    """Each with the folder of its images."""
     for location in map(storage.absolute, locations):
-        files += (
-            [f"{location}/{n}" for n in BUILT_FILES] if storage.is_folder(location) else [location]
-        )
-    return files
+        if storage.is_folder(location):
+            photos = images or RunFolder(location).summary().get("images")
+            files = (f"{location}/{name}" for name in BUILT_FILES)
+            yield from ((file, image_root(file, photos)) for file in files)
+        else:
+            yield location, image_root(location, images)

@@ -71,7 +71,8 @@ def export(
         pad_token_id=processor.tokenizer.pad_token_id,
         suppress_tokens=list(range(family.shape.vocabulary, config.text_config.vocab_size)) or None,
     )
-    with tempfile.TemporaryDirectory() as folder:
+    # Beside a local folder's other files, where there is room for it.
+    with tempfile.TemporaryDirectory(prefix=".", dir=None if "://" in out else out) as folder:
         model.save_pretrained(folder, max_shard_size="5GB")
         processor.save_pretrained(folder)
-        storage.copy_folder(folder, out)
+        storage.move_files(folder, out)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pyarrow as pa
 
 from volcano_ray.batch.keys import Keys
-from volcano_ray.batch.nodes import SharedPaths
+from volcano_ray.batch.nodes import SharedPaths, this_node
 from volcano_ray.batch.packed import dataset_of, packed, unpacked, values_of
 from volcano_ray.errors import SampleError, VolcanoError
 from volcano_ray.inputs.conversations import Record
@@ -43,10 +43,10 @@ class Feed:
 
     def measure(self, blocks: Sequence[dict[int, Record]]) -> Iterator[dict[int, Measured]]:
         most = max(1, min(len(blocks) // _BLOCKS_WORTH_AN_ACTOR, _MOST_MEASURING))
-        return self._map(blocks, self._measure, most, cpus=1)
+        return self._map(blocks, self._measure, most, num_cpus=1)
 
     def packs(self, batches: Sequence[list[Record]], limit: int) -> Iterator[list[Pack]]:
-        """In order. The actors book no CPU: the training workers may hold them all."""
+        """In order, on the worker's own node. They book no CPU: the workers may hold them all."""
         from ray.data import DataContext, ExecutionResources
 
         def pack(batch: list[Record]) -> list[Pack]:
@@ -57,9 +57,11 @@ class Feed:
         options = DataContext.get_current().execution_options
         options.preserve_order = True
         options.resource_limits = ExecutionResources.for_limits(object_store_memory=_BYTES_AHEAD)
-        return self._map(batches, pack, _PACKERS[self.model.device], cpus=0)
+        return self._map(
+            batches, pack, _PACKERS[self.model.device], num_cpus=0, label_selector=this_node()
+        )
 
-    def _map(self, values: Sequence[Any], work: Any, most: int, cpus: int) -> Iterator[Any]:
+    def _map(self, values: Sequence[Any], work: Any, most: int, **placing: Any) -> Iterator[Any]:
         """On actors: Ray ends idle task workers, and each new one would import torch again."""
         from ray.data import ActorPoolStrategy
 
@@ -71,7 +73,7 @@ class Feed:
                     batch_format="pyarrow",
                     fn_constructor_args=(self, work),
                     compute=ActorPoolStrategy(min_size=1, max_size=most),
-                    num_cpus=cpus,
+                    **placing,
                 )
             )
 

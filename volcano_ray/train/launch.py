@@ -15,9 +15,8 @@ from volcano_ray.batch.pool import cpu_replicas
 from volcano_ray.errors import InputError, VolcanoError
 from volcano_ray.models.identity import pin
 from volcano_ray.settings import CPU_MODEL, ModelSettings
-from volcano_ray.train.worker import Assignment
+from volcano_ray.train.worker import CHECKPOINTS, Assignment
 
-CHECKPOINTS = "checkpoints"
 GPU_BASE_MODEL = "liuhaotian/llava-v1.5-7b"
 _PAPER_S_GPUS = 8
 _MOST_FAILURES = 3

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import tempfile
 import time
 from collections.abc import Iterator
@@ -21,9 +22,9 @@ from volcano_ray.scoring import SUMMARY_FORMAT
 from volcano_ray.settings import ModelSettings
 from volcano_ray.train.corpus import Corpus
 from volcano_ray.train.feed import Feed
-from volcano_ray.train.launch import CHECKPOINTS, Workers, follow, plan_workers
+from volcano_ray.train.launch import Workers, follow, plan_workers
 from volcano_ray.train.recipe import SPEED_ONLY, Recipe
-from volcano_ray.train.worker import Assignment
+from volcano_ray.train.worker import CHECKPOINTS, Assignment
 
 
 def train(
@@ -41,7 +42,11 @@ def train(
     placed = plan_workers(model, workers)
     chosen = {k: v for k, v in asdict(recipe).items() if k not in SPEED_ONLY}
     # ZeRO's checkpoints hold a shard for each worker, so their number cannot change.
-    chosen |= {"workers": placed.number, "data": training.digest()}
+    chosen |= {
+        "workers": placed.number,
+        "data": training.digest(),
+        "validation": validation.digest(),
+    }
     manifest = resume.identify("train", placed.model, chosen)
     folder = RunFolder(resume.run_location(out, manifest), "training")
     with folder.locked():
@@ -49,6 +54,7 @@ def train(
         resume.claim(folder, manifest, is_begun=bool(finished or _has_checkpoint(folder)))
         watcher.announce(folder.location, placed.model)
         if finished:
+            folder.remove(CHECKPOINTS)
             return folder.summary()
         assignment, steps = _prepare(folder, training, validation, placed, recipe, watcher)
         history: dict[int, dict[str, Any]] = {}
@@ -56,9 +62,10 @@ def train(
         with _tensorboard(folder) as board:
             for event in follow(assignment, placed):
                 for figures in event:
+                    if figures["step"] not in history:  # a restart repeats steps
+                        for name in figures.keys() - {"step"}:
+                            board.add_scalar(name, figures[name], figures["step"])
                     history[figures["step"]] = figures
-                    for name in figures.keys() - {"step"}:
-                        board.add_scalar(name, figures[name], figures["step"])
                 if event:
                     last = event[-1]
                     watcher.advance(last["step"], 1 / last["seconds"], f"loss {last['loss']:.3f}")
@@ -102,7 +109,7 @@ def _prepare(
     model, corpora = placed.model, {"--data": training, "--validation": validation}
     images = (image for corpus in corpora.values() for r in corpus.all for image in r.images)
     paths = SharedPaths.among(model, (f"{folder.location}/{MANIFEST}", *images))
-    paths.check_on_nodes(with_gpu=model.device == "cuda")
+    paths.check_on_nodes(with_gpu=False)
     feed = Feed(model, Keys.of(model), paths, recipe.max_length)
     for flag, corpus in corpora.items():
         if corpus.all or corpus is training:
@@ -118,6 +125,7 @@ def _prepare(
         recipe=recipe,
         training=list(map(ray.put, shares)),
         validation=list(map(ray.put, validation.shares(size, 1, 0, workers))),
+        usable=hashlib.sha256(ascii(list(training.usable)).encode()).hexdigest(),
         out=folder.location,
         knows_the_loop=training.teaches_the_loop() or "volcano" in default_mode(model),
         events=Queue(actor_options={"num_cpus": 0, "label_selector": this_node()}),
@@ -136,10 +144,11 @@ def _tensorboard(folder: RunFolder) -> Iterator[Any]:
     """Live in a local folder. To object storage, the log is copied when training stops."""
     from tensorboardX import SummaryWriter
 
+    folder.remove("tensorboard")  # a resumed run logs its earlier steps again
     logs = f"{folder.location}/tensorboard"
     with tempfile.TemporaryDirectory() as scratch:
         try:
             with SummaryWriter(scratch if "://" in logs else logs, flush_secs=10) as board:
                 yield board
         finally:
-            storage.copy_folder(scratch, logs)
+            storage.move_files(scratch, logs)

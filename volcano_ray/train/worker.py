@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from volcano_ray.batch.worker import physical_threads
-from volcano_ray.errors import VolcanoError
+from volcano_ray.errors import InputError, SampleError, VolcanoError
 from volcano_ray.train.feed import Feed
 from volcano_ray.train.recipe import Recipe
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
     from volcano_ray.train.zero import ShardedStudent
 
+CHECKPOINTS = "checkpoints"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
@@ -25,6 +28,7 @@ class Assignment:
     recipe: Recipe
     training: list[ObjectRef]  # for each worker, its records in each step
     validation: list[ObjectRef]
+    usable: str  # a digest of which records those are
     out: str
     knows_the_loop: bool
     events: Queue  # takes lists of steps' figures, or the error that stops the run
@@ -32,6 +36,8 @@ class Assignment:
     def __call__(self) -> None:
         try:
             self._train()
+        except SampleError:  # an image that was readable before: worth another try
+            raise
         except VolcanoError as error:  # Ray Train would try again, to no purpose
             self.events.put(error)
 
@@ -48,8 +54,9 @@ class Assignment:
         from volcano_ray.train.zero import ShardedStudent
 
         model, recipe, rank = self.feed.model, self.recipe, ray.train.get_context().get_world_rank()
-        if model.threads:
-            torch.set_num_threads(physical_threads(model.threads))
+        # A GPU worker books no CPU, and Ray would give an offloaded optimiser one thread.
+        share = (os.cpu_count() or 1) // ray.train.get_context().get_local_world_size()
+        torch.set_num_threads(physical_threads(model.threads or max(1, share // 2)))
         device = hardware.choose_device(model.device)
         dtype = getattr(torch, hardware.choose_dtype(model.dtype, device))
         checkpoint = open_checkpoint(model)
@@ -61,7 +68,13 @@ class Assignment:
         history: list[dict[str, Any]] = []
         if saved := ray.train.get_checkpoint():
             with saved.as_directory() as folder:
-                history = student.restore(folder)["history"]
+                state = student.restore(folder)
+            if state["usable"] != self.usable:
+                raise InputError(
+                    "other images are readable than when this run began, which would change its "
+                    "batches. Put them back as they were, or choose another --out."
+                )
+            history = state["history"]
         if rank == 0:
             self.events.put(history)
         limit, began = recipe.pack_limit(model.device), time.monotonic()
@@ -74,7 +87,7 @@ class Assignment:
                 sums = [student.evaluate(each) for each in self.feed.packs(validation, limit)]
                 figures["validation_loss"] = sum(s for s, _ in sums) / sum(n for _, n in sums)
             if is_due and not is_last:
-                _save(student, history)
+                self._save(student, history)
             if rank == 0:
                 self.events.put([figures])
             began = time.monotonic()
@@ -85,10 +98,13 @@ class Assignment:
                 knows_the_loop=self.knows_the_loop,
             )
 
+    def _save(self, student: ShardedStudent, history: list[dict[str, Any]]) -> None:
+        """Straight into a local folder: at 7B, it would not fit most temporary ones."""
+        from ray.train import Checkpoint, CheckpointUploadMode, report
 
-def _save(student: ShardedStudent, history: list[dict[str, Any]]) -> None:
-    import ray.train
-
-    with tempfile.TemporaryDirectory() as folder:
-        student.save(folder, {"history": history})
-        ray.train.report(history[-1], ray.train.Checkpoint.from_directory(folder))
+        is_local, modes = "://" not in self.out, CheckpointUploadMode
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = f"{self.out}/{CHECKPOINTS}/step-{len(history)}" if is_local else scratch
+            student.save(folder, {"history": history, "usable": self.usable})
+            mode = modes.NO_UPLOAD if is_local else modes.SYNC
+            report(history[-1], Checkpoint.from_directory(folder), checkpoint_upload_mode=mode)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,8 @@ from volcano_ray.models.weights import Weights
 from volcano_ray.train.packing import Pack
 from volcano_ray.train.recipe import Recipe
 from volcano_ray.train.student import load_student, optimiser_for
+
+_MOST_TRIES = 10
 
 
 class ShardedStudent:
@@ -49,20 +52,28 @@ class ShardedStudent:
 
     def step(self, packs: Sequence[Pack]) -> dict[str, float]:
         """Learns from this worker's part of a global batch, whose mean loss it gives."""
-        engine, rate, packs = self._engine, self._engine.get_lr()[0], self._padded(packs)
+        rate, packs = self._engine.get_lr()[0], self._padded(packs)
         tokens = self._reduced(sum(len(pack.targets) for pack in packs))
+        for _ in range(_MOST_TRIES):  # in float16, an overflow skips the step and lowers the scale
+            loss = self._accumulate(packs, tokens)
+            if not math.isfinite(loss):
+                break
+            self._engine.step()
+            if self._engine.was_step_applied():
+                return {"loss": loss, "learning_rate": rate, "answer_tokens": int(tokens)}
+        raise VolcanoError(
+            "the loss or its gradient is not finite: lower --learning-rate, or change --dtype"
+        )
+
+    def _accumulate(self, packs: Sequence[Pack], tokens: float) -> float:
         scale = distributed.get_world_size() / tokens  # DeepSpeed averages over the workers
         total = torch.zeros((), device=self._device)
         for index, pack in enumerate(packs, 1):
-            engine.set_gradient_accumulation_boundary(index == len(packs))
-            loss = engine(pack, self._tower.features(pack))
-            engine.backward(loss * scale)
+            self._engine.set_gradient_accumulation_boundary(index == len(packs))
+            loss = self._engine(pack, self._tower.features(pack))
+            self._engine.backward(loss * scale)
             total += loss.detach()
-        mean = self._reduced(total) / tokens
-        if not torch.tensor(mean).isfinite():
-            raise VolcanoError("the loss is not finite: lower --learning-rate, or change --dtype")
-        engine.step()
-        return {"loss": mean, "learning_rate": rate, "answer_tokens": int(tokens)}
+        return self._reduced(total) / tokens
 
     @torch.no_grad()
     def evaluate(self, packs: Sequence[Pack]) -> tuple[float, float]:
