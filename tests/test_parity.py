@@ -11,6 +11,7 @@ from tests.support.data import SMOLVLM, chat, photo
 from tests.support.engines import Recorder, assert_matches, complete, fixed, ids_of, small_engine
 from volcano_ray import Conversation, Image, MethodSettings, Replica, Turn
 from volcano_ray.chat import Request, Sampling
+from volcano_ray.engine.linear import packed_linear
 from volcano_ray.inputs import built_in
 from volcano_ray.methods.rvd import AdaptiveBlend, FixedBlend
 
@@ -152,3 +153,13 @@ def test_tiles_get_transformers_ids_and_pixels(smolvlm_oracle):
     assert torch.equal(
         torch.stack([torch.from_numpy(t.pixels) for _, t in prompt.tiles]), pixels[0]
     )
+
+
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scale", [1e-6, 0.02, 1e5])
+def test_packing_a_weight_costs_no_precision(saved_as, scale):
+    torch.manual_seed(0)
+    weight = (torch.randn(96, 640) * scale).to(saved_as).float().nan_to_num(posinf=0, neginf=0)
+    rows, bias = torch.randn(2, 7, 640), torch.randn(96) * scale
+    exact = rows.double() @ weight.double().T + bias
+    assert (packed_linear(weight, bias)(rows) - exact).norm() < 1e-6 * exact.norm()

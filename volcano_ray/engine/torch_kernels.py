@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from volcano_ray.engine.kernels import Attention, Linear
+from volcano_ray.engine.linear import packed_linear
 from volcano_ray.engine.plan import Plan
 from volcano_ray.engine.rotary import rotations
 from volcano_ray.engine.torch_attention import TorchAttention
 from volcano_ray.models.shape import DecoderShape
-
-_TYPICAL_ROWS = 256  # oneDNN picks a weight layout for this many
 
 
 class TorchKernels:
@@ -24,11 +21,7 @@ class TorchKernels:
         self._rotations = torch.view_as_complex(rotations(shape, device))
 
     def linear(self, weight: Tensor) -> Linear:
-        if not _can_prepack(weight):
-            return partial(functional.linear, weight=weight)
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-        product = torch.ops.mkldnn._linear_pointwise.default
-        return lambda rows: product(rows, packed, None, "none", [], "")
+        return packed_linear(weight)
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         if update is not None:
@@ -44,11 +37,3 @@ class TorchKernels:
 
     def attention(self, plan: Plan) -> Attention:
         return TorchAttention(plan, self._shape, self._rotations)
-
-
-def _can_prepack(weight: Tensor) -> bool:
-    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
-        return False
-    if weight.dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return weight.dtype == torch.float32

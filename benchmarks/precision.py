@@ -1,0 +1,78 @@
+"""POPE's accuracy in bfloat16, on the engine and on transformers.
+
+python benchmarks/precision.py POPE_FILES PHOTOS
+
+A CPU with no bfloat16 instructions does the linear layers' products in float32 and rounds each
+result, as those instructions do. Everything else is in bfloat16 either way.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import json
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AutoModelForImageTextToText
+from transformers_peer import TransformersPeer
+
+from volcano_ray import MethodSettings, Replica
+from volcano_ray.chat import Generator
+from volcano_ray.images import load_image
+from volcano_ray.methods.direct import direct
+from volcano_ray.scoring.evaluation import paired
+from volcano_ray.scoring.task import Answers, Sources
+from volcano_ray.tasks.pope import Pope
+
+_linear = functional.linear
+
+
+def widened(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _linear(rows.float(), weight.float(), None if bias is None else bias.float()).to(
+        rows.dtype
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("photos")
+    arguments = parser.parse_args()
+    if is_emulated := not torch.cuda.is_available() and not torch.cpu._is_avx512_bf16_supported():
+        functional.linear = widened  # type: ignore[assignment]
+    pope = Pope(Sources(data=arguments.data, images=arguments.photos))
+    questions, settings = pope.read(with_images=True), MethodSettings(max_new_tokens=1)
+    samples = sorted(questions.samples, key=lambda sample: sample.columns["image"])
+
+    async def answer(model: Generator) -> Answers:
+        said = {}
+        for _, group in groupby(samples, lambda sample: sample.columns["image"]):
+            chats = {s.id: s.with_images(questions.locate).conversation(load_image) for s in group}
+            distinct = list(dict.fromkeys(chats.values()))
+            answers = await asyncio.gather(*(direct(model, chat, settings) for chat in distinct))
+            said |= {id: answers[distinct.index(chat)].text for id, chat in chats.items()}
+        return said
+
+    replica = Replica(dtype="bfloat16")
+    ours, chosen = asyncio.run(answer(replica.generator)), replica.settings
+    model = AutoModelForImageTextToText.from_pretrained(chosen.model, dtype=torch.bfloat16)
+    peer = TransformersPeer(model.to(chosen.device), replica.generator.family, 18)  # type: ignore[attr-defined]
+    theirs = asyncio.run(answer(peer))
+    compared = paired(
+        Pope.metrics, *(list(pope.units(samples, each, {})) for each in (theirs, ours))
+    )
+    different = sum(ours[id] != theirs[id] for id in ours)
+    accuracy = compared["metrics"]["accuracy"]
+    figures = {
+        "transformers": accuracy["before"],
+        "ours": accuracy["after"],
+        "p": accuracy["p_value"],
+    }
+    print(
+        json.dumps(
+            figures | {"questions": len(ours), "different": different, "emulated": is_emulated}
+        )
+    )

@@ -1,0 +1,59 @@
+"""A linear layer for inference, with its weight packed for the CPU's fastest product."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from volcano_ray.engine.kernels import Linear
+
+_TYPICAL_ROWS = 256  # oneDNN picks a weight layout for this many
+_ROUNDING = 2**-24  # float32's own, relative. In 16 bits, only a few tiny weights change
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
+    if _fits_in_half(weight):  # half the bytes to read; inputs, products and sums stay float32
+        halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        widening = torch.ops.quantized.linear_dynamic_fp16.default
+        return lambda rows: widening(rows, halved)
+    if _suits_onednn(weight):
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        product = torch.ops.mkldnn._linear_pointwise.default
+        return lambda rows: product(rows, packed, bias, "none", [], "")
+    return partial(functional.linear, weight=weight, bias=bias)
+
+
+def pack_linear_layers(module: nn.Module) -> None:
+    """Of a frozen float32 module on the CPU, in place."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear) and _fits_in_half(child.weight):
+            setattr(module, name, _Packed(child))
+        else:
+            pack_linear_layers(child)
+
+
+class _Packed(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.forward = packed_linear(layer.weight, layer.bias)
+
+
+def _fits_in_half(weight: Tensor) -> bool:
+    """True of checkpoints that were saved in 16 bits, as nearly all are."""
+    has_fbgemm = (
+        torch.backends.quantized.engine in ("x86", "fbgemm") and torch.cpu._is_avx2_supported()
+    )
+    if not (has_fbgemm and weight.is_cpu and weight.dtype == torch.float32):
+        return False
+    return bool(weight.half().float().sub_(weight).norm() <= _ROUNDING * weight.norm())
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
+        return False
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32
