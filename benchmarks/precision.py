@@ -48,7 +48,7 @@ if __name__ == "__main__":
     samples = sorted(questions.samples, key=lambda sample: sample.columns["image"])
 
     async def answer(model: Generator) -> Answers:
-        said = {}
+        said: dict[str | int, str] = {}
         for _, group in groupby(samples, lambda sample: sample.columns["image"]):
             chats = {s.id: s.with_images(questions.locate).conversation(load_image) for s in group}
             distinct = list(dict.fromkeys(chats.values()))

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import synthetic
 from hypothesis import settings
+from safetensors.torch import load_file, save_file
 
 from tests.support import oracle, tiny
 from tests.support.data import SMOLVLM, shared
@@ -55,7 +56,7 @@ def toy(toy_folder):
 
 @pytest.fixture(scope="session")
 def hostile_folder(toy_folder, tmp_path_factory):
-    """The toy, with scripts for words."""
+    """The toy, with scripts for words and no wish to stop."""
     folder = shutil.copytree(toy_folder, tmp_path_factory.mktemp("hostile") / "model")
     spec = json.loads((folder / "tokenizer.json").read_text())
     spec["model"]["vocab"] = {
@@ -65,6 +66,9 @@ def hostile_folder(toy_folder, tmp_path_factory):
     pattern = spec["pre_tokenizer"]["pretokenizers"][1]["pattern"]
     pattern["Regex"] = rf"▁<script>ran=\d+</script>|{pattern['Regex']}"
     (folder / "tokenizer.json").write_text(json.dumps(spec))
+    weights = load_file(folder / "model.safetensors")
+    next(each for name, each in weights.items() if "lm_head" in name)[:3] = 0
+    save_file(weights, folder / "model.safetensors")
     return folder
 
 

@@ -77,7 +77,10 @@ def marker_s_place(replica, size, corner):
 @pytest.mark.parametrize(
     ("size", "corner"), [((640, 240), (0.94, 0.06)), ((240, 640), (0.06, 0.94))]
 )
-def test_a_marker_maps_to_its_corner(llava, smolvlm, size, corner):
+def test_a_marker_maps_to_its_corner(llava, smolvlm, monkeypatch, size, corner):
+    # A trained tower's layers spread a marker everywhere. The patches and their shuffle remain.
+    encoder = smolvlm.generator.core.runner._vision.vision.encoder
+    monkeypatch.setattr(encoder, "layers", torch.nn.ModuleList())
     assert marker_s_place(llava, size, corner) == pytest.approx(corner, abs=0.08)
     assert marker_s_place(smolvlm, size, corner) == pytest.approx(corner, abs=0.08)
 
@@ -93,7 +96,7 @@ def test_a_crop_and_tiles_keep_their_place(llava_folder, smolvlm):
     light = np.concatenate(
         [t.pixels[0].reshape(8, 64, 8, 64).mean((1, 3)).ravel() + 1 for t in tiles]
     )
-    rows, columns = np.nonzero(Attention([], light[None], tiles).on_photo(light) > 1)
+    rows, columns = np.nonzero(Attention([], light[None], tiles).on_photo(light) > light.max() / 2)
     assert len(tiles) == 9
     assert (columns.mean() / SIDE, rows.mean() / SIDE) == pytest.approx(
         (600 / 640, 20 / 240), abs=0.03

@@ -224,7 +224,7 @@ def test_only_allowed_hosts_are_fetched_and_no_file_is_read(service, hostile, ph
         f"file://{tmp_path}/a.png",
         f"{tmp_path}/a.png",
     ):
-        with pytest.raises(openai.BadRequestError, match="image_url_not_allowed"):
+        with pytest.raises(openai.BadRequestError, match="fetches only from"):
             ask(url)
     assert other.paths == []
 
@@ -239,7 +239,7 @@ def test_with_no_key_only_this_machine_may_call(service, alone):
 def settled(service, name):
     """A counter, once a request that is made now has shown in the metrics."""
     before = sum(service.metric("answer_seconds_count"))
-    service.ask(model="direct", messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
+    service.ask(model="volcano", messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
     wait_until(lambda: sum(service.metric("answer_seconds_count")) > before, "the metrics")
     time.sleep(4)
     return sum(service.metric(name))
@@ -332,6 +332,7 @@ def test_a_batch_job_uses_the_live_replica(service, alone, hostile, tmp_path):
 
 def test_the_page_shows_modes_side_by_side_and_as_text(service, hostile, tmp_path):
     (tmp_path / "a.png").write_bytes(photo(1).data)
+    answers = {mode: expected(hostile, mode) for mode in ("direct", "volcano", "rvd")}
     with opened(service.url) as page:
         page.set_input_files("input[type=file]", tmp_path / "a.png")
         page.wait_for_selector(".drop img")
@@ -341,13 +342,13 @@ def test_the_page_shows_modes_side_by_side_and_as_text(service, hostile, tmp_pat
             page.get_by_role("button", name="Ask").click()
             page.locator(".turn").last.locator("textarea").fill(TEXTS[1])
         cards = page.locator(".turn").last.locator("section")
-        for at, mode in enumerate(("direct", "volcano", "rvd")):
-            assert cards.nth(at).locator(".final").text_content() == expected(hostile, mode).text
+        for at, mode in enumerate(answers):
+            assert cards.nth(at).locator(".final").text_content() == answers[mode].text
         assert "<script>" in cards.first.inner_text()
         assert {"critique", "revision", "decision"} <= {
             t.split()[0] for t in cards.nth(1).locator("dt").all_inner_texts()
         }
         titles = cards.nth(2).locator(".token").evaluate_all("all => all.map(each => each.title)")
         assert [float(title.split()[1]) for title in titles] == pytest.approx(
-            expected(hostile, "rvd").trace["alpha"], abs=0.006
+            answers["rvd"].trace["alpha"], abs=0.006
         )

@@ -1,6 +1,7 @@
 """A real `volcano-ray serve`, and what its clients send."""
 
 import base64
+import json
 import re
 import signal
 import urllib.request
@@ -12,7 +13,7 @@ from tests.support.cluster import free_port
 
 
 class Service:
-    def __init__(self, process, port, metrics_url, key):
+    def __init__(self, process, port, metrics, key):
         self.process, self.port, self.url = process, port, f"http://127.0.0.1:{port}"
         self.options = {
             "base_url": f"{self.url}/v1",
@@ -20,12 +21,12 @@ class Service:
             "max_retries": 0,
             "timeout": 120,
         }
-        self.client, self._metrics_url = openai.OpenAI(**self.options), metrics_url
+        self.client, self._metrics = openai.OpenAI(**self.options), metrics
         self.ask = self.client.chat.completions.create
 
     def metric(self, name):
         """Its value for each replica and label. They arrive a few seconds late."""
-        with urllib.request.urlopen(self._metrics_url) as reply:
+        with urllib.request.urlopen(self._metrics) as reply:
             found = re.findall(
                 rf"^ray_volcano_{name}{{.*}} (.*)", reply.read().decode(), re.MULTILINE
             )
@@ -46,7 +47,11 @@ def served(head, *flags, key=None):
             while "Metrics: " not in said and (line := process.stderr.readline()):
                 said += line
             assert process.stdout.readline().startswith("Ready"), said
-            yield Service(process, port, re.search("Metrics: (.*)", said)[1], key or "none")
+            private = head.home / "volcano-ray/pools/default.json"
+            ray = json.loads(private.read_text()) if private.exists() else head.variables
+            token = {"Authorization": f"Bearer {ray['RAY_AUTH_TOKEN']}"}
+            metrics = urllib.request.Request(re.search(r"Metrics: (\S*)", said)[1], headers=token)
+            yield Service(process, port, metrics, key or "none")
         finally:
             process.send_signal(signal.SIGINT)
             process.communicate(timeout=90)

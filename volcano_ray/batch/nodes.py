@@ -72,7 +72,7 @@ def say_if_taken(count: int, each: Mapping[str, float]) -> None:
             )
 
 
-def this_node() -> Mapping[str, str]:
+def this_node() -> dict[str, str]:
     """A label selector."""
     import ray
 

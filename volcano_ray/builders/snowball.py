@@ -51,6 +51,7 @@ def build_snowball(
         return build.finish(
             len(units) + len(drops),
             {name: json_file(each) for name, each in files.items()} if records else {},
+            sources.images and sources.image_folder,
             **Counter(record["hallucination_type"] for record in records),
         )
 

@@ -35,6 +35,8 @@ def serve(
     with suppress(KeyboardInterrupt), serving(name, host, port, api_key, *settings) as service:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         printing.announce(service.model, None)
-        printing.note(f"Batch jobs: --pool {name}\nMetrics: {service.metrics_url}")
+        printing.note(
+            f"Batch jobs: --pool {name}\nMetrics: {service.metrics_url} (with Ray's token)"
+        )
         printing.output.print(f"Ready: {service.url}/ for the page, {service.url}/v1 for the API")
         threading.Event().wait()

@@ -56,7 +56,9 @@ def as_png(explanation: Explanation) -> bytes:
     rows, columns = (2, across) if photo else (1, 2)
     figure = Figure((max(3.2 * columns, 6), rows * (3.2 * shape + 0.9) + 0.5), layout="constrained")
     figure.suptitle(_short(explanation.title, 28 * max(columns, 2)), parse_math=False)
-    for stage, panel in zip(figure.subfigures(rows, 2 // rows), explanation.panels, strict=True):
+    for stage, panel in zip(
+        figure.subfigures(rows, 2 // rows, squeeze=False).flat, explanation.panels, strict=True
+    ):
         said = f": {''.join(panel.tokens)}" if panel.tokens else ""
         stage.suptitle(
             _short(panel.name.capitalize() + said, 38 * across), size=10, parse_math=False

@@ -33,7 +33,8 @@ def write_report(
     photos: dict[ImageSource, int] = {}
     cases: dict[tuple[str, ...], dict[str, Any]] = {}
     columns: list[str] = []
-    described, published = [], {}
+    described: list[Row] = []
+    published: dict[str, Row] = {}
     for run, name in zip(runs, _names(runs), strict=True):
         units = run.rows(SCORES_FILE)
         described.append(run.summary | {"name": name})

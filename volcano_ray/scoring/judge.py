@@ -117,6 +117,8 @@ def judged_unit(
     if official_grade and any_verdict and any_verdict.is_official:
         if verdict is None:
             official = counts(worst)
+        elif verdict.official_value is not None:
+            official = counts(verdict.official_value)
         elif verdict.replies:  # the official scripts call until they get one
             official = counts(official_grade(verdict))
     if verdict is None:

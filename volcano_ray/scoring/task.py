@@ -39,6 +39,7 @@ class Verdict(NamedTuple):
     value: Any  # what `read_verdict` found, or None if no reply could be read
     replies: tuple[str, ...]
     is_official: bool  # the wording was not ours
+    official_value: Any = None  # what the official script made of the replies, if it has run
 
 
 Verdicts: TypeAlias = Mapping[Id, Verdict]

@@ -51,7 +51,8 @@ class Api:
 
     async def health(self) -> Response:
         status = (await asyncio.to_thread(serve.status)).applications[self._name]
-        running = status.deployments[MODEL_DEPLOYMENT].replica_states.get("RUNNING", 0)
+        states: Any = status.deployments[MODEL_DEPLOYMENT].replica_states
+        running = states.get("RUNNING", 0)
         if not running and self._settings.min_replicas != 0:
             raise ApiError(503, "no replica is running", "no_replica")
         return _json({"status": "ok", "replicas": running})

@@ -8,7 +8,6 @@ from typing import Any
 
 from ray import serve
 from ray.serve import Application
-from ray.serve.config import RequestRouterConfig
 
 from volcano_ray.batch.keys import Keys
 from volcano_ray.batch.nodes import SharedPaths
@@ -64,7 +63,7 @@ def application(pool: Pool, settings: ServeSettings, key: str | None) -> Applica
         autoscaling_config=scaling,
         max_ongoing_requests=online + blocks,
         max_queued_requests=settings.max_queued,
-        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+        request_router_config={"request_router_class": _ROUTER},
         ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
         max_constructor_retry_count=3,
         health_check_period_s=2,

@@ -87,7 +87,7 @@ Reply with one line of the form "Score: X"."""
                     if self.read_verdict(sample, r) == s
                 ]
                 verdicts[sample.id] = Verdict(
-                    fmean(read) if read else None, (str(fmean(scores)),), True
+                    fmean(read) if read else None, tuple(replies), True, fmean(scores)
                 )
         return verdicts
 

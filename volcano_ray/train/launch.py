@@ -50,8 +50,8 @@ def plan_workers(model: ModelSettings, number: int | None) -> Workers:
 
 def follow(assignment: Assignment, workers: Workers) -> Iterator[list[dict[str, Any]]]:
     """Yields steps' figures. After a restart, they come again from the first."""
-    from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
+    from ray.train.v2.api.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 
     filesystem, path = storage.resolve(assignment.out)
     on_gpus = "GPU" in workers.resources
