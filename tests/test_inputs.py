@@ -3,7 +3,10 @@ import io
 import json
 import tracemalloc
 from unittest.mock import patch
+from zipfile import ZipFile
 
+import openpyxl
+import PIL.Image
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from tests.support.data import photo
+from tests.support.processes import python
 from volcano_ray import InputError
 from volcano_ray.batch.grouping import blocks
 from volcano_ray.inputs import json_stream
@@ -201,3 +205,34 @@ def test_embedded_images_are_never_all_in_memory(tmp_path, suffix):
     tracemalloc.stop()
     assert count == 200
     assert peak < file.stat().st_size / 3
+
+
+def test_a_sheet_that_misstates_its_size_is_read_whole(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["image", "question"], ["a.jpg", "One_x000D_\ntwo"], ["b.jpg", "Why?"]):
+        book.active.append(row)
+    book.save(tmp_path / "right.xlsx")
+    with ZipFile(tmp_path / "right.xlsx") as right, ZipFile(tmp_path / "a.xlsx", "w") as wrong:
+        for name in right.namelist():
+            wrong.writestr(name, right.read(name).replace(b'ref="A1:B3"', b'ref="A1:B2"'))
+    samples = read_questions(str(tmp_path / "a.xlsx")).samples
+    assert [sample.columns["question"] for sample in samples] == ["One\ntwo", "Why?"]
+    ZipFile(tmp_path / "empty.xlsx", "w").close()
+    with pytest.raises(InputError, match="no whole Excel workbook"):
+        read_questions(str(tmp_path / "empty.xlsx"))
+
+
+def test_images_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
+    with (tmp_path / "large.png").open("wb") as file:
+        file.truncate(2**31)
+    PIL.Image.new("1", (13_000, 13_000)).save(tmp_path / "wide.png")
+    script = (
+        "import resource, sys; from volcano_ray import SampleError, images\n"
+        "resource.setrlimit(resource.RLIMIT_DATA, (100 * 2**20,) * 2)\n"
+        "for path in sys.argv[1:]:\n"
+        "    try: images.decode(images.load_image(path))\n"
+        "    except SampleError as error: print(error)"
+    )
+    said = python("-c", script, tmp_path / "large.png", tmp_path / "wide.png")
+    assert "over the limit of 256 MB" in said
+    assert "13000x13000 is over 150,000,000 pixels" in said

@@ -1,5 +1,6 @@
 """The project as users install it, run from outside the checkout."""
 
+import re
 import site
 import subprocess
 import sys
@@ -43,16 +44,16 @@ def test_an_installed_copy_runs_the_demo_a_job_and_the_server(toy_folder, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("hidden", "arguments", "extra"),
+    ("hidden", "arguments", "extra", "package"),
     [
-        ("fastapi", ["serve"], "serve"),
-        ("deepspeed", ["train", "--data", "a.json"], "train"),
-        ("skimage", ["demo"], "demo"),
+        ("fastapi", ["serve"], "serve", "ray[serve]"),
+        ("deepspeed", ["train", "--data", "a.json"], "train", "deepspeed"),
+        ("skimage", ["demo"], "demo", "scikit-image"),
     ],
 )
-def test_a_missing_extra_gives_its_command(hidden, arguments, extra):
+def test_a_missing_extra_gives_its_command(hidden, arguments, extra, package):
     script = f"import sys; sys.modules[{hidden!r}] = None; from volcano_ray.cli import main; main()"
     with tempfile.TemporaryDirectory() as home:
         alone = Head(Path(home), environment(home) | STAY_LOCAL, None)
         said = alone.call(sys.executable, "-c", script, *arguments, status=2)[1]
-    assert f'pip install ".[{extra}]"' in said
+    assert re.search(f"needs the `{extra}` extra: pip install .*{re.escape(package)}", said)

@@ -22,6 +22,9 @@ class TooLong(SampleError):
 
 
 def missing_extra(what: str, extra: str) -> InputError:
-    return InputError(
-        f'{what} needs the `{extra}` extra. In the checkout: pip install ".[{extra}]"'
-    )
+    """Names the packages themselves, which works however this one was installed."""
+    from importlib.metadata import requires
+
+    listed = (line.partition(";") for line in requires("volcano-ray") or ())
+    packages = " ".join(f'"{name.strip()}"' for name, _, marker in listed if extra in marker)
+    return InputError(f"{what} needs the `{extra}` extra: pip install {packages}")

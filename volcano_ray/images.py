@@ -26,6 +26,7 @@ def load_image(source: ImageLike) -> Image:
     if isinstance(source, Image):
         return source
     if isinstance(source, bytes):
+        _check_size(len(source), "(embedded)")
         return Image(source)
     if isinstance(source, PIL.Image.Image):
         buffer = io.BytesIO()
@@ -39,9 +40,13 @@ def load_image(source: ImageLike) -> Image:
         raise SampleError(f"image not found: {name}") from error
     except (OSError, ValueError, HTTPException) as error:
         raise SampleError(f"cannot read image {name}: {error}") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise SampleError(f"image {name} is over the limit of {MAX_FILE_BYTES >> 20} MB")
+    _check_size(len(data), name)
     return Image(data, name)
+
+
+def _check_size(size: int, name: str) -> None:
+    if size > MAX_FILE_BYTES:
+        raise SampleError(f"image {name} is over the limit of {MAX_FILE_BYTES >> 20} MB")
 
 
 def _read(location: str, limit: int) -> bytes:
@@ -53,8 +58,10 @@ def _read(location: str, limit: int) -> bytes:
         from volcano_ray.storage import open_file  # pyarrow, which local files do not need
 
         with open_file(location) as remote:
-            return remote.read(min(limit, remote.size()))
+            _check_size(remote.size(), location)
+            return remote.read()
     with open(location, "rb") as file:
+        _check_size(os.fstat(file.fileno()).st_size, location)
         return file.read(limit)
 
 

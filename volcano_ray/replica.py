@@ -17,7 +17,7 @@ from volcano_ray.images import ImageLike, load_image
 from volcano_ray.methods import METHODS, check_runs_remotely
 from volcano_ray.models.identity import default_mode
 from volcano_ray.sample import Outcome, Sample
-from volcano_ray.settings import MethodSettings, Mode, ModelSettings
+from volcano_ray.settings import MethodSettings, Mode, ModelSettings, split_settings
 
 
 class Replica:
@@ -27,7 +27,8 @@ class Replica:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        chosen = ModelSettings(model=None if model is None else os.fspath(model), **settings)
+        settings["model"] = None if model is None else os.fspath(model)
+        (chosen,) = split_settings(settings, ModelSettings)
         self.generator: Generator
         # Imported here so that a remote model needs no torch, and a local one no openai.
         if chosen.endpoint:
@@ -50,7 +51,7 @@ class Replica:
     ) -> Answer:
         """Answers one question. The keywords are the fields of `MethodSettings`."""
         sample = Sample.from_row("", {"image": image, "question": question, "history": history})
-        method = MethodSettings(**settings)
+        (method,) = split_settings(settings, MethodSettings)
         answering = self.answer(sample.conversation(load_image), method)
         if not _in_event_loop():
             return asyncio.run(answering)

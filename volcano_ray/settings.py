@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, get_args
 from urllib.parse import urlsplit
 
@@ -95,6 +96,8 @@ class MethodSettings:
     contrast: float = 1.0
 
     def __post_init__(self) -> None:
+        if not isinstance(self.prompts, StagePrompts):  # a file's path, as the flag takes
+            object.__setattr__(self, "prompts", StagePrompts.read(Path(self.prompts)))
         _check_choice("mode", self.mode, Mode)
         _check_choice("decide", self.decide, DecideRule)
         check_range("max_new_tokens", self.max_new_tokens, 1)
@@ -123,6 +126,11 @@ def split_settings(given: Mapping[str, Any], *kinds: type) -> list[Any]:
         kind(**{name: given[name] for name in own & set(given)})
         for kind, own in zip(kinds, names, strict=True)
     ]
+
+
+def home_folder() -> Path:
+    """Holds what a command makes when it is not told where."""
+    return Path.home() / "volcano-ray"
 
 
 def flag(setting: str) -> str:

@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.settings import home_folder
 
 # Each stops one of Ray's calls to an outside address.
 _STAY_LOCAL = {
@@ -90,7 +91,7 @@ def _advertisement(pool: str) -> dict[str, str] | None:
 
 
 def _pool_file(pool: str) -> Path:
-    return Path.home() / "volcano-ray" / "pools" / f"{pool}.json"
+    return home_folder() / "pools" / f"{pool}.json"
 
 
 def _has_cluster() -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 
@@ -19,9 +20,11 @@ Answering = Callable[[Sequence[Sample]], Awaitable[list[Outcome]]]
 
 _ALONE_AFTER = 2
 _ROW_BY_ROW_AFTER = 3
-_MOST_FATAL_ROWS = 16  # in one block. By then it is not the rows
+_ROWS_THAT_BLAME_AN_IMAGE = 3
+_MOST_FATAL_IN_A_ROW = 16
 _MOST_FATAL_LOADS = 3
 FATAL_ROW = "this row killed its replica, also when it ran alone"
+_FATAL_IMAGE = "every row that was tried with this image killed its replica"
 
 
 class CrashGuard:
@@ -41,20 +44,33 @@ class CrashGuard:
     ) -> list[Outcome]:
         name = hashlib.sha256(block).hexdigest()
         crashes = self._crashes(name)
-        if crashes >= _ROW_BY_ROW_AFTER + _MOST_FATAL_ROWS:
-            raise VolcanoError("the replica keeps dying, whichever row it is given")
         async with self._turn(alone=crashes >= _ALONE_AFTER):
-            with self._trying(name):
+            # A suspect stays one: the next may kill the actor before Ray has taken this result.
+            with self._trying(name, then=crashes if crashes >= _ALONE_AFTER else 0):
                 if crashes < _ROW_BY_ROW_AFTER:
                     return await answering(samples)
-                outcomes = []
-                for index, sample in enumerate(samples):
-                    if self._crashes(row := f"{name}/{index}"):
-                        outcomes.append(Outcome(error=FATAL_ROW))
-                    else:
-                        with self._trying(row):
-                            outcomes += await answering([sample])
-                return outcomes
+                return await self._row_by_row(name, samples, answering)
+
+    async def _row_by_row(
+        self, block: str, samples: Sequence[Sample], answering: Answering
+    ) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        fatal: Counter[object] = Counter()
+        harmless = set()
+        for index, sample in enumerate(samples):
+            is_the_image = fatal[sample.images] >= _ROWS_THAT_BLAME_AN_IMAGE
+            if self._crashes(row := f"{block}/{index}"):
+                fatal[sample.images or index] += 1
+                outcomes.append(Outcome(error=FATAL_ROW))
+            elif is_the_image and sample.images not in harmless:
+                outcomes.append(Outcome(error=_FATAL_IMAGE))
+            elif self._crashes("any row") >= _MOST_FATAL_IN_A_ROW:
+                raise VolcanoError("the replica keeps dying, whichever row it is given")
+            else:
+                with self._trying(row), self._trying("any row"):
+                    outcomes += await answering([sample])
+                harmless.add(sample.images)
+        return outcomes
 
     @asynccontextmanager
     async def _turn(self, *, alone: bool) -> AsyncIterator[None]:
@@ -78,11 +94,14 @@ class CrashGuard:
         return int(_internal_kv_get(name, namespace=self._job) or 0)
 
     @contextmanager
-    def _trying(self, name: str) -> Iterator[None]:
+    def _trying(self, name: str, then: int = 0) -> Iterator[None]:
         from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
 
         _internal_kv_put(name, str(self._crashes(name) + 1), namespace=self._job)
         try:
             yield
         finally:
-            _internal_kv_del(name, namespace=self._job)
+            if then:
+                _internal_kv_put(name, str(then), namespace=self._job)
+            else:
+                _internal_kv_del(name, namespace=self._job)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 from volcano_ray import storage
@@ -20,7 +20,7 @@ from volcano_ray.inputs.questions import Questions
 from volcano_ray.models.repository import Repository
 from volcano_ray.run_folder import RunFolder
 from volcano_ray.sample import ImageSource, Outcome, Sample
-from volcano_ray.settings import ModelSettings, flag
+from volcano_ray.settings import ModelSettings, flag, home_folder
 
 _SPEED_ONLY = ("device", "kv_memory", "threads", "concurrency")
 _MODELS = ("model", "model_base", "vision_tower")
@@ -53,7 +53,7 @@ def claim(folder: RunFolder, manifest: Mapping[str, Any], *, is_begun: bool) -> 
 
 
 def run_location(out: str | None, manifest: Mapping[str, Any]) -> str:
-    runs = Path.home() / "volcano-ray" / "runs"
+    runs = home_folder() / "runs"
     if out is None:
         settings = manifest["settings"]
         identity = json.dumps([_comparable(manifest), manifest.get("rows")], sort_keys=True)

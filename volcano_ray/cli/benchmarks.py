@@ -10,7 +10,7 @@ import typer
 from volcano_ray import tasks
 from volcano_ray.cli import printing, scores
 from volcano_ray.cli.options import Chosen, Json, Out, PoolName, Replicas, with_flags
-from volcano_ray.cli.running import conclude, leave, run_batch
+from volcano_ray.cli.running import conclude, leave, report, run_batch
 from volcano_ray.errors import InputError
 from volcano_ray.settings import flag
 
@@ -107,9 +107,7 @@ def score(
     if not json:
         scores.show_scores(summary, benchmark.shares)
     if "out" in summary:
-        from volcano_ray.report.page import write_report
-
-        printing.note(f"Report: {write_report([summary['out']])}")
+        report(summary["out"])
     leave(summary, json)
 
 

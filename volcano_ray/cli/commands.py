@@ -3,7 +3,6 @@
 import time
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +12,7 @@ from volcano_ray.cli.asking import History, read_chat
 from volcano_ray.cli.options import Chosen, Images, Json, Limit, Out, PoolName, Replicas, with_flags
 from volcano_ray.cli.running import conclude, run_batch
 from volcano_ray.errors import InputError
+from volcano_ray.settings import home_folder
 
 app = typer.Typer(
     help="Self-correcting vision-language inference: Volcano and Residual Visual Decoding on Ray.",
@@ -31,7 +31,7 @@ def demo(chosen: Chosen, out: Out = None, replicas: Replicas = None, json: Json 
 
     if {"mode", "endpoint"} & chosen.given.keys():
         raise InputError("the demo runs both methods on a local model: drop --mode and --endpoint")
-    out = out or str(Path.home() / "volcano-ray" / "runs" / time.strftime("demo-%Y%m%d-%H%M%S"))
+    out = out or str(home_folder() / "runs" / time.strftime("demo-%Y%m%d-%H%M%S"))
     questions, method = demo.questions(), chosen.method(mode="direct", max_new_tokens=48)
     finished = run_batch(
         "demo",

@@ -1,6 +1,7 @@
 """The `report` and `explain` subcommands."""
 
 import os
+import time
 import warnings
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +11,7 @@ from volcano_ray.cli import printing
 from volcano_ray.cli.asking import History, read_chat
 from volcano_ray.cli.options import Chosen, Json, with_flags
 from volcano_ray.errors import InputError
-from volcano_ray.settings import ModelSettings
+from volcano_ray.settings import ModelSettings, home_folder
 
 if TYPE_CHECKING:
     from volcano_ray.report.explain import Explanation
@@ -60,6 +61,12 @@ def explain(
         raise InputError("give IMAGE and QUESTION, or --run")
     if out and not out.lower().endswith((".html", ".png")):
         raise InputError("--out must end in .html or .png")
+    if (
+        out
+        and image
+        and os.path.realpath(f"{os.path.splitext(out)[0]}.png") == os.path.realpath(image)
+    ):
+        raise InputError(f"{image} would be written over: choose another --out")
     chat = None if run else read_chat(str(image), str(question), history)
     from volcano_ray.batch.resume import run_location
     from volcano_ray.report import explain as explaining
@@ -68,28 +75,27 @@ def explain(
     if chat:
         words = [word for word in tokens.split(",") if word.strip()]
         model, method = chosen.model(), chosen.method(mode="volcano", max_new_tokens=256)
-        stem = _stem(out and run_location(out, {}), str(image))
+        stem = _stem(out and run_location(out, {}))
         found = explaining.explain_case(explaining.local_replica(model), chat, method, words)
     else:
         saved, changes = SavedRun(str(run)), chosen.among(ModelSettings)
         if chosen.given != changes:
             raise InputError("--run explains the run's own texts: drop the method flags")
-        stem = _stem(run_location(out or f"{run}/attention.html", {}), "")
+        stem = _stem(run_location(out or f"{run}/attention.html", {}))
         found = explaining.explain_run(saved, _given(data, images), changes, limit, _count)
     _conclude(found, stem, json)
 
 
-def _stem(out: str | None, image: str) -> str:
-    """By default, a new name in the user's runs. The photo is never written over."""
-    import time
-    from pathlib import Path
-
+def _stem(out: str | None) -> str:
+    """By default, a new name in the user's runs. Only a pair of ours is replaced unnamed."""
     from volcano_ray import storage
 
-    default = Path.home() / "volcano-ray" / "runs" / time.strftime("explain-%Y%m%d-%H%M%S.html")
-    stem = os.path.splitext(out or str(default))[0]
-    if f"{stem}.png".lower() == storage.absolute(image).lower():
-        raise InputError(f"the picture would be written over {image}: choose another --out")
+    stem, kind = os.path.splitext(
+        out or home_folder() / "runs" / time.strftime("explain-%Y%m%d-%H%M%S.html")
+    )
+    named, other = (f"{stem}{kind}", f"{stem}{'.html' if kind.lower() == '.png' else '.png'}")
+    if storage.exists(other) and not storage.exists(named):
+        raise InputError(f"{other} would be written over: choose another --out")
     return stem
 
 

@@ -14,7 +14,6 @@ import typer
 from volcano_ray import settings
 from volcano_ray.errors import InputError
 from volcano_ray.settings import MethodSettings, ModelSettings
-from volcano_ray.stage_prompts import StagePrompts
 
 Command = Callable[..., None]
 Images = Annotated[str | None, typer.Option(help="Folder that image paths are relative to.")]
@@ -148,8 +147,6 @@ class Chosen:
             raise InputError("only `eval` takes several betas")
         if betas:
             given["beta"] = betas[0]
-        if "prompts" in given:
-            given["prompts"] = StagePrompts.read(given["prompts"])
         return MethodSettings(**defaults | given)
 
     def betas(self) -> list[float]:

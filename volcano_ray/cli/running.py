@@ -50,13 +50,17 @@ def run_batch(
 def conclude(finished: Finished, json: bool, report_on: Questions | None = None) -> None:
     printing.show_ending(finished.summary, [o.error for o in finished.outcomes if o.error])
     if report_on:
-        from volcano_ray.report.page import write_report
-
-        try:
-            printing.note(f"Report: {write_report([finished.summary['out']], questions=report_on)}")
-        except VolcanoError as error:  # the run itself is whole
-            printing.note(f"No report was written: {error}")
+        report(finished.summary["out"], report_on)
     leave(finished.summary, json)
+
+
+def report(out: str, questions: Questions | None = None) -> None:
+    from volcano_ray.report.page import write_report
+
+    try:
+        printing.note(f"Report: {write_report([out], questions=questions)}")
+    except VolcanoError as error:  # the run itself is whole
+        printing.note(f"No report was written: {error}")
 
 
 def leave(summary: Mapping[str, Any], json: bool) -> None:

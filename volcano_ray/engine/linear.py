@@ -43,8 +43,11 @@ class _Packed(nn.Module):
 
 def _fits_in_half(weight: Tensor) -> bool:
     """True of checkpoints that were saved in 16 bits, as nearly all are."""
+    # torch plans to drop its quantised operators, this one among them.
     has_fbgemm = (
-        torch.backends.quantized.engine in ("x86", "fbgemm") and torch.cpu._is_avx2_supported()
+        hasattr(torch.ops.quantized, "linear_dynamic_fp16")
+        and torch.backends.quantized.engine in ("x86", "fbgemm")
+        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     )
     if not (has_fbgemm and weight.is_cpu and weight.dtype == torch.float32):
         return False

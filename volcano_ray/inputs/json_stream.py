@@ -1,4 +1,7 @@
-"""JSON values one at a time, so that a large array is never in memory whole."""
+"""JSON values one at a time, so that a large array is never in memory whole.
+
+The standard decoder does the parsing. This feeds it, and keeps line numbers for messages.
+"""
 
 from __future__ import annotations
 

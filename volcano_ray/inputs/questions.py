@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from volcano_ray.errors import InputError, SampleError
+from volcano_ray.errors import InputError, SampleError, VolcanoError
 from volcano_ray.images import load_image
 from volcano_ray.sample import ImageSource, Sample
 
@@ -62,8 +62,12 @@ class Questions:
         if not isinstance(source, bytes):
             return source
         path = self._spool / hashlib.sha256(source).hexdigest()
-        if not path.exists():
-            path.write_bytes(source)
+        try:
+            if not path.exists():
+                path.write_bytes(source)
+        except OSError as error:
+            said = f"cannot keep embedded images in {self._spool}: {error}. Set TMPDIR"
+            raise VolcanoError(f"{said} to a folder with more room.") from error
         return _EMBEDDED + path.name
 
     @cached_property

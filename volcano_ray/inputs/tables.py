@@ -137,9 +137,15 @@ def _delimited(file: pa.NativeFile) -> _Rows:
 def _sheet(file: pa.NativeFile) -> Iterator[tuple[str, list[str]]]:
     from openpyxl import load_workbook
 
-    sheet = load_workbook(io.BytesIO(file.read()), read_only=True, data_only=True).worksheets[0]
-    for number, cells in enumerate(sheet.values, 1):
-        yield f"row {number}", ["" if cell is None else str(cell) for cell in cells]
+    try:
+        book = load_workbook(io.BytesIO(file.read()), read_only=True, data_only=True)
+        book.worksheets[0].reset_dimensions()  # some exporters record too few rows
+        for number, cells in enumerate(book.worksheets[0].values, 1):
+            # Excel writes a carriage return in a cell as this code.
+            texts = ["" if cell is None else str(cell).replace("_x000D_", "") for cell in cells]
+            yield f"row {number}", texts
+    except (KeyError, IndexError, SyntaxError) as error:
+        raise ValueError(f"it is no whole Excel workbook ({error})") from error
 
 
 def _headed(lines: Iterable[tuple[str, list[str]]], advice: str = "") -> _Rows:

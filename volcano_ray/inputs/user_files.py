@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +11,7 @@ import PIL.Image
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
+from volcano_ray.inputs.conversations import image_root
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.inputs.tables import Row, read_rows, suffix
 from volcano_ray.sample import Sample
@@ -32,14 +32,16 @@ def read_questions(
         rows, root = _folder_rows(location, question), location
     else:
         rows = read_rows(location, COLUMNS)
-        root = storage.absolute(images) if images else os.path.dirname(location)
+        root = image_root(location, images)
     questions = Questions(root)
     columns: dict[str, None] = {}
     for index, (place, cells) in enumerate(islice(rows, limit)):
         if question is not None and not cells.get("question") and not cells.get("messages"):
             cells["question"] = question
         columns |= dict.fromkeys(cells)
-        questions.add(_sample(index, place, cells), place)
+        has_id = str(cells.get("id") if cells.get("id") is not None else "").strip()
+        where = place if has_id else f"{place} (which has no id, and so takes its number from 0)"
+        questions.add(_sample(index, place, cells), where)
     check_columns(location, list(columns))
     return questions
 

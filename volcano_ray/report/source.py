@@ -11,6 +11,7 @@ from volcano_ray.inputs.questions import Questions
 from volcano_ray.inputs.tables import read_rows
 from volcano_ray.run_folder import RunFolder
 from volcano_ray.sample import Sample
+from volcano_ray.scoring.answers import plain_id
 
 _PATHS = ("data", "images", "labels", "annotations", "synonyms")
 
@@ -56,8 +57,7 @@ class SavedRun:
 
 
 def sample_id(row: Mapping[str, Any]) -> str:
-    """Without the variant that a sweep adds."""
-    return str(row["id"]).removesuffix(f"@{row.get('variant')}")
+    return plain_id(row["id"], row.get("variant"))
 
 
 def sample_of(row: Mapping[str, Any], samples: Mapping[str, Sample]) -> Sample | None:

@@ -35,11 +35,16 @@ def with_betas(samples: Sequence[Sample], betas: Sequence[float]) -> list[Sample
     ]
 
 
+def plain_id(id: object, variant: str | None) -> str:
+    """Without what `with_betas` adds."""
+    return str(id).strip().removesuffix(f"@{variant}")
+
+
 def by_variant(samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> dict[str, Outcomes]:
     variants: dict[str, dict[Id, Outcome]] = defaultdict(dict)
     for sample, outcome in zip(samples, outcomes, strict=True):
         variant = sample.columns.get("variant", ONLY)
-        variants[variant][str(sample.id).removesuffix(f"@{variant}")] = outcome
+        variants[variant][plain_id(sample.id, variant)] = outcome
     return dict(variants)
 
 
@@ -135,7 +140,7 @@ def _join(
 
 def _own_id(row: Row, variant: str, by_id: Mapping[Id, Sample]) -> str:
     id, asked = (
-        str(row.cells.get("id")).strip().removesuffix(f"@{variant}"),
+        plain_id(row.cells.get("id"), variant),
         row.cells.get("question"),
     )
     if id in by_id and asked and asked != by_id[id].columns["question"]:

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from volcano_ray import storage
@@ -18,6 +17,7 @@ from volcano_ray.scoring.answers import ONLY, Joined, join, texts
 from volcano_ray.scoring.evaluation import OPTIONAL_KEYS, evaluate
 from volcano_ray.scoring.judge import Judge
 from volcano_ray.scoring.task import Task
+from volcano_ray.settings import home_folder
 
 
 def score_saved(
@@ -70,7 +70,7 @@ def _judged(
 ) -> dict[str, Any]:
     """The scores of a whole run are saved in it, and then have its `out`."""
     judge.check_prompts(samples)
-    store = run or RunFolder(str(Path.home() / "volcano-ray"))
+    store = run or RunFolder(str(home_folder()))
     with run.locked() if run else nullcontext():
         grader = partial(judge.grade, samples, store=store)
         found = evaluate(task, samples, joined.variants, grader, ablations=ablations)

@@ -139,4 +139,4 @@ def json_file(value: object) -> bytes:
 
 
 def json_lines(rows: Iterable[object]) -> bytes:
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()  # ASCII, for any script
