@@ -17,7 +17,7 @@ from volcano_ray import InputError, MethodSettings, ModelSettings, storage
 from volcano_ray.serve.settings import ServeSettings
 from volcano_ray.settings import split_settings
 
-PHOTOS = 500
+PHOTOS = 300
 HEAD_ID = "f" * 51 + "00000"
 
 

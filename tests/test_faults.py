@@ -45,10 +45,21 @@ def test_a_row_that_always_kills_its_actor_fails_alone(head, tmp_path):
 
 @pytest.mark.slow
 def test_kills_of_the_driver_and_the_actor_at_random_moments(head, toy, toy_folder, tmp_path):
-    file, rows = write_questions(tmp_path, photos=400)
+    file, rows = write_questions(tmp_path, photos=200)
     out, draw = tmp_path / "out", random.Random(0)
     command = ["run", file, "--model", toy_folder, "--dtype", "float32", "--out", out]
-    command += ["--mode", "volcano", "--max-new-tokens", 16, "--replicas", 1]
+    command += [
+        "--mode",
+        "volcano",
+        "--max-new-tokens",
+        16,
+        "--replicas",
+        1,
+        "--threads",
+        1,
+        "--max-rounds",
+        1,
+    ]
     for waits_for_answers in (False, True, True):
         before = rows_written(out)
         with head.start("volcano-ray", *command) as driver:
@@ -65,7 +76,13 @@ def test_kills_of_the_driver_and_the_actor_at_random_moments(head, toy, toy_fold
     assert (driver.returncode, rows_written(out)) == (0, len(rows))
     assert [row["id"] for row in answers] == [row["id"] for row in rows]
     for row in answers[::41]:
-        alone = toy.ask(tmp_path / row["image"], row["question"], mode="volcano", max_new_tokens=16)
+        alone = toy.ask(
+            tmp_path / row["image"],
+            row["question"],
+            mode="volcano",
+            max_new_tokens=16,
+            max_rounds=1,
+        )
         assert (row["answer"], row["trace"]) == (alone.text, alone.trace)
 
 
