@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+import sys
+from contextlib import redirect_stdout
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -90,6 +92,7 @@ def write_processor(folder: Path, config: Any) -> None:
 def save_toy(folder: Path) -> Path:
     """A whole checkpoint that is quick enough for very many questions."""
     toy = config("tiny", vocabulary=1000)
-    random_llava(toy).save_pretrained(folder)
+    with redirect_stdout(sys.stderr):  # saving imports DeepSpeed, which prints
+        random_llava(toy).save_pretrained(folder)
     write_processor(folder, toy)
     return folder

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ray.data import Dataset
 
 _MOST_THREADS = 16  # past this, a second CPU replica does better than a wider one
+_ROUNDS_WORTH_A_REPLICA = 4  # of as many blocks as it takes at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,11 @@ class Pool:
     def blocks_at_once(self) -> int:
         """Enough that an engine has the next blocks' questions while one block's last ones end."""
         return min((96 if self.model.device == "cuda" else 24) * self.served_replicas, 1024)
+
+    def sized_for(self, questions: int) -> Pool:
+        """Ray Data grows a pool only on the nodes that are up. A replica that waits starts one."""
+        worth = questions // (_ROUNDS_WORTH_A_REPLICA * self.blocks_at_once * self.block_rows)
+        return replace(self, least=max(self.least, min(worth, self.most)))
 
     def map(self, blocks: Dataset, worker: type, paths: SharedPaths) -> Dataset:
         from ray.data import ActorPoolStrategy

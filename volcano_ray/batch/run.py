@@ -62,7 +62,9 @@ def run(
         latest: dict[str, Report] = {}
         paths = SharedPaths.among(pool.model, questions.paths())
         blocks = grouping.blocks(pending, questions.locate, pool.block_rows)
-        for reports in stream_reports(blocks, pool, paths) if pending else ():
+        for reports in (
+            stream_reports(blocks, pool.sized_for(len(pending)), paths) if pending else ()
+        ):
             fresh = {row: each for report in reports for row, each in report.outcomes.items()}
             done |= fresh
             latest |= {r.replica: r for r in sorted([*latest.values(), *reports], key=_busy)}
