@@ -38,7 +38,7 @@ from volcano_ray.engine import hardware
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.loading import build_engine
 from volcano_ray.images import load_image
-from volcano_ray.inputs.conversations import Record
+from volcano_ray.inputs.record import Record
 from volcano_ray.methods.rvd import AdaptiveBlend
 from volcano_ray.models.checkpoint import open_checkpoint
 from volcano_ray.models.families import family_of

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from volcano_ray.images import decode, load_image
-from volcano_ray.inputs.conversations import Record, read_conversations
+from volcano_ray.inputs.conversations import read_conversations
+from volcano_ray.inputs.record import Record
 from volcano_ray.settings import CPU_MODEL
 
 _TRAINER_S_MICRO_BATCH = 8

@@ -17,6 +17,8 @@ spec:
         containers:
           - name: head
             image: REGISTRY/volcano-ray:0.1.0
+            env:
+              - {name: VOLCANO_RAY_MAX_GPUS, value: "8"} # what the workers below come to
             resources:
               limits: {cpu: "4", memory: 16Gi}
             volumeMounts:

@@ -29,7 +29,8 @@ spec:
           containers:
             - name: head
               image: REGISTRY/volcano-ray:0.1.0
-              env: &key
+              env: &environment
+                - {name: VOLCANO_RAY_MAX_GPUS, value: "8"} # what the workers below come to
                 - name: VOLCANO_RAY_API_KEY
                   valueFrom:
                     secretKeyRef: {name: volcano-ray-api, key: key}
@@ -54,7 +55,7 @@ spec:
             containers:
               - name: worker
                 image: REGISTRY/volcano-ray:0.1.0
-                env: *key
+                env: *environment
                 resources:
                   limits: {cpu: "7", memory: 48Gi, nvidia.com/gpu: "1"}
                 volumeMounts: *mounts

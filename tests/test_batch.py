@@ -195,6 +195,7 @@ def test_a_refused_key_stops_the_run_and_is_saved_nowhere(head, tmp_path):
     assert key.encode() not in saved
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_gives_its_cause(head, toy_folder, tmp_path):
     model = shutil.copytree(toy_folder, tmp_path / "model")
     (model / "model.safetensors").write_bytes(b"cut short")
@@ -205,6 +206,7 @@ def test_a_model_that_cannot_load_gives_its_cause(head, toy_folder, tmp_path):
     assert "Traceback" not in said
 
 
+@pytest.mark.slow
 def test_another_model_in_the_same_folder_is_refused(head, toy_folder, tmp_path):
     model = shutil.copytree(toy_folder, tmp_path / "model")
     command = [
@@ -250,6 +252,7 @@ def test_a_dataset_maps_to_a_dataset_on_two_cpus(head, toy, toy_folder, tmp_path
         assert json.loads(row["trace"]) == alone.trace
 
 
+@pytest.mark.slow
 def test_two_jobs_with_uploaded_folders_share_one_run(head, toy_folder, tmp_path):
     shutil.copy(ROOT / "jobs/eval_pope.py", tmp_path)
     shutil.copytree(toy_folder, tmp_path / "model")

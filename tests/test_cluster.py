@@ -4,16 +4,18 @@ import json
 import re
 from collections import Counter
 
+import psutil
 import pytest
 import yaml
 from jsonschema import Draft4Validator
 from moto.server import ThreadedMotoServer
 from pyarrow import fs
 
-from tests.support.cluster import answers_in, processes_named, ray_head, wait_until
+from tests.support.cluster import answers_in, ray_head, wait_until
 from tests.support.data import ROOT, photo, shared
 from tests.test_batch import rows_written, write_questions
 from volcano_ray import InputError, MethodSettings, ModelSettings, storage
+from volcano_ray.batch.autoscaler import node_groups
 from volcano_ray.serve.settings import ServeSettings
 from volcano_ray.settings import split_settings
 
@@ -71,6 +73,16 @@ def test_the_serve_configs_and_the_image_name_what_exists():
     assert all((ROOT / name).exists() for line in copied for name in line.split())
     ray_version = re.search("^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
     assert config("ray-cluster.yaml")["spec"]["rayVersion"] == ray_version
+
+
+@pytest.mark.parametrize("name", ["cluster", "service"])
+def test_kuberay_s_heads_are_told_how_many_gpus_can_come(monkeypatch, name):
+    spec = config(f"ray-{name}.yaml")["spec"]
+    spec = spec.get("rayClusterConfig", spec)
+    variable = spec["headGroupSpec"]["template"]["spec"]["containers"][0]["env"][0]
+    monkeypatch.setenv(variable["name"], variable["value"])
+    ((nodes, each),) = node_groups()
+    assert nodes * each["GPU"] == spec["workerGroupSpecs"][0]["maxReplicas"]
 
 
 def test_a_key_in_an_s3_url_is_refused_and_not_repeated():
@@ -150,10 +162,13 @@ def test_the_autoscaler_goes_from_zero_to_two_and_back_and_a_lost_node_loses_no_
     options = "--num-cpus=1", "--num-gpus=0", f"--autoscaling-config={tmp_path}/fake.yaml"
     with ray_head(*options, port=6379, **variables) as head:  # the fake provider knows no other
 
-        def workers():
-            return sorted(
-                processes_named("raylet/raylet", head.process), key=lambda p: p.create_time()
-            )[1:]
+        def workers():  # the provider's nodes are no children of the head
+            ours = [
+                each
+                for each in psutil.process_iter(["cmdline"])
+                if f"--raylet_socket_name={head.home}/" in " ".join(each.info["cmdline"] or ())
+            ]
+            return sorted(ours, key=lambda each: each.create_time())[1:]
 
         assert workers() == []
         job = ["--data", tmp_path / "pope.json", "--model", toy_folder, "--out", tmp_path / "out"]
@@ -181,6 +196,7 @@ def test_the_autoscaler_goes_from_zero_to_two_and_back_and_a_lost_node_loses_no_
         )
 
 
+@pytest.mark.slow
 def test_input_images_and_run_folder_on_s3(toy, toy_folder, tmp_path):
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()

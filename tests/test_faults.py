@@ -125,6 +125,7 @@ def test_what_the_cluster_cannot_supply_is_refused(head, toy_folder, tmp_path, f
     assert cause in head.call("volcano-ray", *command, status=2)[1]
 
 
+@pytest.mark.slow
 def test_a_run_says_when_others_hold_what_it_needs(head, toy_folder, tmp_path):
     holding = "import ray; ray.init(); ray.get(ray.util.placement_group([{'CPU': 2}]).ready())\n"
     holding += "import time; time.sleep(2); print('held', flush=True); time.sleep(99)"

@@ -8,7 +8,15 @@ import pytest
 import torch
 
 from tests.support.data import SMOLVLM, chat, photo
-from tests.support.engines import Recorder, assert_matches, complete, fixed, ids_of, small_engine
+from tests.support.engines import (
+    Recorder,
+    assert_matches,
+    complete,
+    complete_in_order,
+    fixed,
+    ids_of,
+    small_engine,
+)
 from volcano_ray import Conversation, Image, MethodSettings, Replica, Turn
 from volcano_ray.chat import Request, Sampling
 from volcano_ray.engine.linear import packed_linear
@@ -57,7 +65,7 @@ def check(engine, oracle, cases):
         elif rvd:
             blend = AdaptiveBlend(rvd["beta"])
         requests.append(fixed(count, *contexts, blend=Recorder(blend)))
-    completions = complete(engine, *requests)
+    completions = complete_in_order(engine, *requests)
     for (contexts, rvd, _), request, done in zip(cases, requests, completions, strict=True):
         if rvd:
             expected, alphas = oracle.rvd(*contexts, ids_of(done), **rvd)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import os
+import urllib.parse
 import urllib.request
 from http.client import HTTPException
 from typing import TypeAlias
@@ -50,7 +52,11 @@ def _check_size(size: int, name: str) -> None:
 
 
 def _read(location: str, limit: int) -> bytes:
-    if location.startswith(("http://", "https://", "data:")):
+    if location.startswith("data:"):  # not by urllib, whose cache would keep the last 128 URLs
+        kind, content = location.split(",", 1)
+        data = urllib.parse.unquote_to_bytes(content)
+        return base64.b64decode(data) if kind.endswith(";base64") else data
+    if location.startswith(("http://", "https://")):
         request = urllib.request.Request(location, headers={"User-Agent": "volcano-ray"})
         with urllib.request.urlopen(request, timeout=_URL_TIMEOUT_SECONDS) as response:
             return response.read(limit)
@@ -61,8 +67,8 @@ def _read(location: str, limit: int) -> bytes:
             _check_size(remote.size(), location)
             return remote.read()
     with open(location, "rb") as file:
-        _check_size(os.fstat(file.fileno()).st_size, location)
-        return file.read(limit)
+        _check_size(size := os.fstat(file.fileno()).st_size, location)
+        return file.read(size or limit)  # a pipe has no size
 
 
 def decode(image: Image, enough: int | None = None) -> PIL.Image.Image:

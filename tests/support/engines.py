@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import torch
 
@@ -29,6 +30,23 @@ def fixed(count, *contexts, blend=None, **sampling):
 def complete(engine, *requests):
     async def together():
         return await asyncio.gather(*map(engine.generate, requests))
+
+    return asyncio.run(together())
+
+
+def complete_in_order(engine, *requests):
+    """All arrive before the first step, so that the schedule does not depend on the machine."""
+
+    async def together():
+        for context in (context for request in requests for context in request.contexts):
+            await engine.prompt(context)
+        gate = threading.Event()
+        holding = asyncio.create_task(engine.when_idle(lambda _: gate.wait()))
+        tasks = [asyncio.create_task(engine.generate(request)) for request in requests]
+        await asyncio.sleep(0)
+        gate.set()
+        await holding
+        return await asyncio.gather(*tasks)
 
     return asyncio.run(together())
 

@@ -6,14 +6,13 @@ import logging
 import os
 import socket
 import sys
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from volcano_ray.batch.autoscaler import GPUS_VARIABLE, node_groups
 from volcano_ray.errors import InputError
 from volcano_ray.settings import ModelSettings
 
-_MOST_NODES = 1000  # stands for an autoscaler with no limit
 _MOST_FOLDERS = 64
 _NODE_ID = "ray.io/node-id"
 
@@ -27,18 +26,7 @@ class Nodes(NamedTuple):
 def cluster_nodes() -> list[Nodes]:
     """The nodes that the autoscaler may run or, with no autoscaler, those that are up."""
     import ray
-    from ray._private.state import state
 
-    # An autoscaler that has just started takes a moment to say what it may run.
-    has_autoscaler = os.environ.get("RAY_enable_autoscaler_v2", "").lower() in ("1", "true")  # noqa: SIM112
-    deadline = time.monotonic() + 30 * has_autoscaler
-    while not (config := state.get_cluster_config()) and time.monotonic() < deadline:
-        time.sleep(0.5)
-    groups = [
-        (_MOST_NODES if group.max_count < 0 else group.max_count, group.resources)
-        for group in (config.node_group_configs if config else ())
-        if group.max_count
-    ]
     alive = [(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
 
     def total(kinds: list[tuple[int, Any]]) -> tuple[float, ...]:
@@ -46,7 +34,7 @@ def cluster_nodes() -> list[Nodes]:
 
     return [
         Nodes(number, int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
-        for number, resources in max(groups, alive, key=total)
+        for number, resources in max(node_groups(), alive, key=total)
     ]
 
 
@@ -55,7 +43,10 @@ def usable_gpus(nodes: Iterable[Nodes], model: ModelSettings) -> int:
     if sys.platform == "darwin" and model.device == "auto":
         gpus = 0  # Ray may count Apple's GPU, which has no CUDA
     if model.device == "cuda" and not gpus:
-        raise InputError("--device cuda was asked for, but the cluster cannot supply a GPU")
+        raise InputError(
+            "--device cuda was asked for, but the cluster cannot supply a GPU. "
+            f"If its autoscaler can, set {GPUS_VARIABLE} to how many."
+        )
     return gpus
 
 

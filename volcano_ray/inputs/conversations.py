@@ -4,36 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
-from volcano_ray.inputs.questions import locate
+from volcano_ray.inputs.record import Record
 from volcano_ray.inputs.tables import read_rows
-from volcano_ray.sample import ImageSource, Message, image_sources, valid_text
+from volcano_ray.sample import Message, image_sources, valid_text
 
 PLACEHOLDER = "<image>"
 _ASKS = ("human", "user")
 _ANSWERS = ("gpt", "assistant")
-
-
-class Record(NamedTuple):
-    id: str
-    place: str
-    messages: tuple[Message, ...]  # questions and answers by turns
-    system: str | None = None
-    error: str | None = None
-
-    @property
-    def images(self) -> tuple[ImageSource, ...]:
-        return tuple(image for message in self.messages for image in message.images)
-
-    def located(self, root: str) -> Record:
-        messages = (
-            Message(m.role, m.text, tuple(locate(image, root) for image in m.images))
-            for m in self.messages
-        )
-        return self._replace(messages=tuple(messages))
 
 
 def read_conversations(location: str) -> Iterator[Record]:

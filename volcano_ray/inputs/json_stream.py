@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 _GAP = re.compile(r"[\s\ufeff]*")
-_READ = 2**22  # characters
+_READ = 2**20  # characters
 
 
 class JsonStream:
@@ -41,7 +41,7 @@ class JsonStream:
                 # A fault with a whole line after it is not for want of more text.
                 if self._text.find("\n", error.pos + 1) >= 0 or not self._read_more():
                     line = self._line + error.doc.count("\n", self._at, error.pos)
-                    raise ValueError(f"line {line}: {error.msg}") from error
+                    raise ValueError(f"line {line} column {error.colno}: {error.msg}") from error
             else:
                 self._move_to(end)
                 return value

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from volcano_ray.inputs.conversations import Record
+from volcano_ray.inputs.record import Record
 from volcano_ray.train.feed import Measured
 
 

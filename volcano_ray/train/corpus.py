@@ -11,7 +11,8 @@ from typing import Any
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
-from volcano_ray.inputs.conversations import Record, image_root, read_conversations
+from volcano_ray.inputs.conversations import image_root, read_conversations
+from volcano_ray.inputs.record import Record
 from volcano_ray.run_folder import RunFolder
 from volcano_ray.stage_prompts import StagePrompts
 from volcano_ray.train import batches

@@ -13,7 +13,7 @@ from volcano_ray.batch.keys import Keys
 from volcano_ray.batch.nodes import SharedPaths, this_node
 from volcano_ray.batch.packed import dataset_of, packed, unpacked, values_of
 from volcano_ray.errors import SampleError, VolcanoError
-from volcano_ray.inputs.conversations import Record
+from volcano_ray.inputs.record import Record
 from volcano_ray.settings import ModelSettings
 
 if TYPE_CHECKING:

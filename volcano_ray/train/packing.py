@@ -15,7 +15,7 @@ import numpy as np
 
 from volcano_ray.chat import Conversation, Image, Turn
 from volcano_ray.images import load_image
-from volcano_ray.inputs.conversations import Record
+from volcano_ray.inputs.record import Record
 from volcano_ray.models.family import Family
 from volcano_ray.models.prompt import Piece, Prompt, Tile
 from volcano_ray.sample import ImageSource

@@ -1,0 +1,43 @@
+"""Which nodes a cluster's autoscaler may start. Ray has no call that says."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from volcano_ray.errors import InputError
+
+GPUS_VARIABLE = "VOLCANO_RAY_MAX_GPUS"
+_MOST_NODES = 1000  # stands for no limit
+Group = tuple[int, Mapping[str, float]]  # how many nodes at most, and each one's resources
+
+
+def node_groups() -> list[Group]:
+    """Empty with no autoscaler, or with one that cannot be seen from here, as KubeRay's."""
+    if gpus := os.environ.get(GPUS_VARIABLE):
+        if not gpus.isdecimal():
+            raise InputError(f"{GPUS_VARIABLE} must be a number, not {gpus!r}")
+        return [(int(gpus), {"CPU": 1, "GPU": 1})]
+    config = _launcher_config()
+    most, groups = config.get("max_workers", _MOST_NODES), []
+    for name, kind in config.get("available_node_types", {}).items():
+        workers = min(kind.get("max_workers", most), most)
+        groups.append((workers + (name == config.get("head_node_type")), kind.get("resources", {})))
+    return [group for group in groups if group[0]]
+
+
+def _launcher_config() -> dict[str, Any]:
+    """The file that the head's monitor was started with. Jobs run on the head."""
+    import psutil
+    import ray
+    import yaml
+
+    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
+    for process in psutil.process_iter(["cmdline"]):
+        arguments = process.info["cmdline"] or ()
+        for option, _, file in (argument.partition("=") for argument in arguments):
+            if option == "--autoscaling-config" and ours in arguments:
+                return yaml.safe_load(Path(process.cwd(), os.path.expanduser(file)).read_text())
+    return {}
