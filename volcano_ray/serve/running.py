@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import socket
@@ -19,6 +20,7 @@ _CALMER = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
 }
+_QUIET = {"log_level": "ERROR"}
 
 
 class Service(NamedTuple):
@@ -50,18 +52,17 @@ def serving(
 
     from volcano_ray.serve.app import application, plan
 
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
     pool = plan(model, method, settings)
     if serve.status().proxies:
         raise InputError("Ray Serve already runs on this cluster: end it, or run `serve shutdown`")
     _check_free(host, port)
     with cluster.advertised(name) if is_embedded else nullcontext():
         try:
-            serve.start(
-                "HeadOnly", {"host": host, "port": port}, logging_config={"log_level": "ERROR"}
-            )
             try:
+                serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
                 serve.run(application(pool, settings, key), name=name)
-            except RuntimeError as error:
+            except (RuntimeError, ray.exceptions.RayError) as error:
                 raise _cause(str(error)) from error
             node = next(n for n in ray.nodes() if "node:__internal_head__" in n["Resources"])
             metrics = _url(node["NodeManagerAddress"], node["MetricsExportPort"])
