@@ -21,8 +21,9 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 import numpy as np
-import openai
+import psutil
 import questions
 
 from volcano_ray import Conversation, MethodSettings, Replica, Turn
@@ -71,10 +72,8 @@ def bare(model: str | None, photos: list[Path]) -> dict[str, float]:
     return asyncio.run(crowd(client, photos))
 
 
-def over_http(port: int) -> Client:
-    api: Any = openai.AsyncOpenAI(
-        base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0
-    )
+def over_http(session: aiohttp.ClientSession, port: int) -> Client:
+    """Not the openai client: the load shares the server's cores, and that one parses slowly."""
 
     async def client(photo: Path, question: str, tokens: int, leaves: bool) -> int:
         url = f"data:image/jpeg;base64,{base64.b64encode(photo.read_bytes()).decode()}"
@@ -82,14 +81,14 @@ def over_http(port: int) -> Client:
             {"type": "image_url", "image_url": {"url": url}},
             {"type": "text", "text": question},
         ]
-        async with await api.chat.completions.create(
-            model="direct",
-            messages=[{"role": "user", "content": parts}],
-            max_tokens=tokens,
-            stream=True,
-            stream_options={"include_usage": True},
-        ) as stream:
-            return 0 if leaves else [chunk async for chunk in stream][-1].usage.completion_tokens
+        body = {"model": "direct", "messages": [{"role": "user", "content": parts}], "stream": True}
+        body |= {"max_tokens": tokens, "stream_options": {"include_usage": True}}
+        async with session.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body) as reply:
+            reply.raise_for_status()
+            if leaves:
+                return 0
+            usage = (await reply.read()).split(b"data: ")[-2]
+        return json.loads(usage)["usage"]["completion_tokens"]
 
     return client
 
@@ -119,17 +118,32 @@ def running(arguments: list[str], ready: str) -> Iterator[subprocess.Popen[str]]
 
 
 async def served(arguments: argparse.Namespace, photos: list[Path]) -> dict[str, Any]:
+    async with aiohttp.ClientSession() as session:
+        return await _served(arguments, photos, over_http(session, arguments.port))
+
+
+def cpu_seconds(server: int) -> float:
+    """Of the service's processes, all but the replica."""
+    processes = [psutil.Process(server), *psutil.Process(server).children(recursive=True)]
+    return sum(sum(p.cpu_times()[:2]) for p in processes if ":model" not in "".join(p.cmdline()))
+
+
+async def _served(
+    arguments: argparse.Namespace, photos: list[Path], client: Client
+) -> dict[str, Any]:
     port, model = arguments.port, ["--model", arguments.model] if arguments.model else []
-    with running(["serve", "--port", str(port), "--replicas", "1", *model], "Ready"):
-        client, rest = over_http(port), photos[2 * PHOTOS + 2 :]
+    with running(["serve", "--port", str(port), "--replicas", "1", *model], "Ready") as server:
+        rest, before = photos[2 * PHOTOS + 2 :], cpu_seconds(server.pid)
         results: dict[str, Any] = {
             "crowds": [await crowd(client, photos[at:]) for at in (0, PHOTOS + 1)],
+            "cpu_seconds_beside_the_replica": cpu_seconds(server.pid) - before,
             "idle": await one_by_one(client, rest[: arguments.requests]),
         }
         with tempfile.TemporaryDirectory() as out:
             job = ["eval", "pope", "--pool", "default", "--out", out]
             job += ["--data", arguments.data, "--images", str(arguments.photos)]
-            with running(job, "questions/s") as batch:
+            with running(job, "Run folder") as batch:
+                await asyncio.sleep(15)  # until its work has reached the replica
                 later = rest[arguments.requests : 2 * arguments.requests]
                 results["beside_a_batch_job"] = await one_by_one(client, later)
                 results["the_job_outlasted_them"] = batch.poll() is None

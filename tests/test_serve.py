@@ -241,7 +241,7 @@ def settled(service, name):
     before = sum(service.metric("answer_seconds_count"))
     service.ask(model="volcano", messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
     wait_until(lambda: sum(service.metric("answer_seconds_count")) > before, "the metrics")
-    time.sleep(4)
+    time.sleep(5)
     return sum(service.metric(name))
 
 

@@ -107,14 +107,14 @@ def test_it_scales_routes_by_image_and_outlives_a_killed_replica(head, toy_folde
             wait_until(lambda: endings["answered"] > answered + 2, "more answers")
         assert endings["queue_full"]
 
-        time.sleep(4)
+        time.sleep(6)
         before = service.metric("vision_passes_total")
         for turns in (1, 3, 5):
             for number in range(50, 62):
                 service.ask(
                     model="direct", messages=messages(photo(number), *["Hi"] * turns), max_tokens=1
                 )
-        time.sleep(4)
+        time.sleep(6)
         after = service.metric("vision_passes_total")
         assert sum(after) - sum(before) == 12
         assert len(set(after) - set(before)) >= 1

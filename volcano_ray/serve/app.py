@@ -53,8 +53,8 @@ def application(pool: Pool, settings: ServeSettings, key: str | None) -> Applica
         "target_ongoing_requests": max(1, online // 4),
         "upscale_delay_s": 5,
         "downscale_delay_s": settings.scale_down_after,
-        "metrics_interval_s": 2,
-        "look_back_period_s": 10,
+        "metrics_interval_s": 5,
+        "look_back_period_s": 15,
     }
     paths = SharedPaths.among(pool.model, ())
     paths.check_on_nodes(with_gpu=pool.gpus > 0)
@@ -66,7 +66,7 @@ def application(pool: Pool, settings: ServeSettings, key: str | None) -> Applica
         request_router_config={"request_router_class": _ROUTER},
         ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
         max_constructor_retry_count=3,
-        health_check_period_s=2,
+        health_check_period_s=5,
         graceful_shutdown_timeout_s=120,  # for the answers under way when it scales down
         logging_config=_QUIET,
     )(Model).bind(pool.model, Keys.of(pool.model), paths, blocks)

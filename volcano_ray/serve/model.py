@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from volcano_ray.engine.engine import Engine
 
 _ONLINE = 1  # batch work has priority 0
-_SECONDS_BETWEEN_METRICS = 1
+_SECONDS_BETWEEN_METRICS = 2
 # A message through Ray costs far more than a token in it, so busy replicas send fewer.
-_PAUSE_FOR_EACH_STREAM = 0.02
-_LONGEST_PAUSE = 1.0
+_PAUSE_FOR_EACH_STREAM = 0.05
+_LONGEST_PAUSE = 3.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,8 @@ from volcano_ray.settings import MethodSettings, ModelSettings
 
 # At Serve's own pace, its bookkeeping takes a good part of a laptop's core from the model.
 _CALMER = {
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
 }
 _QUIET = {"log_level": "ERROR"}
