@@ -146,7 +146,8 @@ async def _served(
                 await asyncio.sleep(15)  # until its work has reached the replica
                 later = rest[arguments.requests : 2 * arguments.requests]
                 results["beside_a_batch_job"] = await one_by_one(client, later)
-                results["the_job_outlasted_them"] = batch.poll() is None
+                if batch.poll() is not None:
+                    sys.exit(f"the batch job ended too early: {batch.communicate()[0]}")
     return results
 
 

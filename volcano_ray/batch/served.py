@@ -38,13 +38,13 @@ def find_served(name: str) -> Served:
 class ServedReplica:
     """Stands where a Replica would. It loads no model."""
 
-    def __init__(self, name: str, paths: SharedPaths) -> None:
+    def __init__(self, name: str, settings: ModelSettings, paths: SharedPaths) -> None:
         from ray import serve
 
         self._model: Any = serve.get_deployment_handle(MODEL_DEPLOYMENT, name)
         self._name, self._paths = name, paths
         self._one_suspect_at_a_time = asyncio.Lock()
-        self.settings: ModelSettings = self._model.settings.remote().result()
+        self.settings = settings
 
     def counters(self) -> dict[str, int]:
         return {}  # the service's own would hold its other callers' work
@@ -81,7 +81,8 @@ class ServedReplica:
             if isinstance(outcomes, VolcanoError):
                 raise outcomes
             if outcomes is not None:
-                return outcomes
+                self.settings, answered = outcomes  # a replica knows which dtype it chose
+                return answered
             await asyncio.sleep(wait * random.uniform(0.5, 1))
             wait = min(2 * wait, _LONGEST_WAIT)
         return None

@@ -58,7 +58,7 @@ class _Guarded:
         self._guard, self._method = CrashGuard(orders.job), orders.method
         self.replica: Replica | ServedReplica
         if orders.served:
-            self.replica = ServedReplica(orders.served, orders.paths)
+            self.replica = ServedReplica(orders.served, orders.model, orders.paths)
             return
         orders.paths.check_here()
         with self._guard.loading(str(ray.get_runtime_context().get_actor_id())):

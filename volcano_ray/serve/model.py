@@ -57,9 +57,6 @@ class Model:
         if self._fault:
             raise self._fault
 
-    async def settings(self) -> ModelSettings:
-        return self._replica.settings
-
     async def complete(self, asked: Asked) -> Part | ApiError:
         answer = await self._answer(asked, None)
         return answer if isinstance(answer, ApiError) else self._replies(asked).whole(answer)
@@ -99,14 +96,14 @@ class Model:
 
     async def answer_samples(
         self, samples: Sequence[Sample], method: MethodSettings, paths: SharedPaths
-    ) -> list[Outcome] | VolcanoError | None:
+    ) -> tuple[ModelSettings, list[Outcome]] | VolcanoError | None:
         """None if it has enough batch work. The places that are left are for online requests."""
         if not self._free_blocks:
             return None
         self._free_blocks -= 1
         try:
             paths.check_here()
-            return await self._replica.answer_samples(samples, method)
+            return self._replica.settings, await self._replica.answer_samples(samples, method)
         except InputError as error:
             return error
         except VolcanoError as error:
