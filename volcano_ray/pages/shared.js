@@ -35,7 +35,7 @@ const weighed = (tokens, alpha) =>
   tokens.map((text, at) => shaded(at ? text : text.trimStart(), alpha[at], `alpha ${alpha[at].toFixed(2)}`));
 
 const alphaLegend = () =>
-  el("span.faint", "RVD's alpha: history ", el("span.scale"), " image alone");
+  el("span.faint", "alpha: history ", el("span.scale"), " image");
 
 // Word by word, from the longest common subsequence.
 function diff(before, after) {

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 STAGES = ("initial answer", "feedback")
 _SALIENT_TOKENS = 3
+_SMALL_WORDS = {"a", "an", "and", "are", "in", "is", "of", "the"}  # their maps explain little
 _SATURATION = 0.995  # the quantile at which colours end
 Trace = Mapping[str, Any]
 
@@ -178,7 +179,11 @@ def _salient(attention: Attention, chosen: Sequence[str]) -> list[int]:
     """Of a word in several tokens, the first: that is where the model picks it."""
     tokens = attention.tokens
     if not chosen:
-        wordy = [at for at in np.argsort(-attention.amounts).tolist() if words(tokens[at])]
+        wordy = [
+            at
+            for at in np.argsort(-attention.amounts).tolist()
+            if {*words(tokens[at])} - _SMALL_WORDS
+        ]
         return sorted(wordy[:_SALIENT_TOKENS])
     starts = [
         at
