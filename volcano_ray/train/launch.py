@@ -50,8 +50,8 @@ def plan_workers(model: ModelSettings, number: int | None) -> Workers:
 
 def follow(assignment: Assignment, workers: Workers) -> Iterator[list[dict[str, Any]]]:
     """Yields steps' figures. After a restart, they come again from the first."""
+    from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
-    from ray.train.v2.api.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 
     filesystem, path = storage.resolve(assignment.out)
     on_gpus = "GPU" in workers.resources
@@ -60,7 +60,8 @@ def follow(assignment: Assignment, workers: Workers) -> Iterator[list[dict[str, 
         scaling_config=ScalingConfig(
             num_workers=workers.number, use_gpu=on_gpus, resources_per_worker=workers.resources
         ),
-        run_config=RunConfig(  # under the same name, it goes on from its last checkpoint
+        # Under the same name, it goes on from its last checkpoint. mypy sees the older class.
+        run_config=RunConfig(  # type: ignore[call-arg]
             name=CHECKPOINTS,
             storage_path=path,
             storage_filesystem=filesystem,
