@@ -133,11 +133,11 @@ class Annotations:
             if "caption" in each:
                 photo.captions.append(each["caption"].strip())
             elif name := names[each["category_id"]]:
-                x, y, width, height = each["bbox"]
-                sides = [image["width"], image["height"]] * 2
+                x, y, width, height = map(float, each["bbox"])
+                sides = [float(image["width"]), float(image["height"])] * 2
                 corners = zip((x, y, x + width, y + height), sides, strict=True)
                 photo.boxes.append((name, [round(at / side, 3) for at, side in corners]))
-                photo.crowds += [name] if each.get("iscrowd") else []
+                photo.crowds += [name] if int(each.get("iscrowd") or 0) else []
 
     def _add_line(self, cells: dict[str, Any]) -> None:
         photo = self._photo(cells["image"])
