@@ -283,6 +283,7 @@ def test_the_bare_job_starts_and_says_what_to_do_without_the_hub(head):
     assert "--data POPE/output/coco --images" in log
 
 
+@pytest.mark.slow
 def test_the_pope_job_on_real_photos_and_weights(head, smolvlm):
     data, images = shared("pope/with_images"), shared("coco/val2014")
     log = head.submit("--", "jobs/eval_pope.py", "--data", data, "--images", images)

@@ -18,6 +18,7 @@ from volcano_ray.train import batches
 from volcano_ray.train.corpus import Corpus
 from volcano_ray.train.feed import Measured
 
+pytestmark = pytest.mark.slow
 RATE, SIZE = 1e-3, 5
 CASES = training.conversations()
 
@@ -108,7 +109,6 @@ def kill_a_worker(cluster, out):
     return step
 
 
-@pytest.mark.slow
 def test_a_killed_worker_and_a_killed_driver_resume_to_the_same_losses(
     cluster, llava_folder, tmp_path
 ):
@@ -127,7 +127,6 @@ def test_a_killed_worker_and_a_killed_driver_resume_to_the_same_losses(
     assert not (out / "checkpoints").exists()
 
 
-@pytest.mark.slow
 def test_a_lora_job_in_bfloat16_outlives_a_worker(cluster, llava_folder, tmp_path):
     _, *flags = command(llava_folder, tmp_path, 3)
     flags += ["--lora", "--lora-rank", 8, "--dtype", "bfloat16", "--save-steps", 5]
