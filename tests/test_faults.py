@@ -127,10 +127,14 @@ def test_what_the_cluster_cannot_supply_is_refused(head, toy_folder, tmp_path, f
 
 @pytest.mark.slow
 def test_a_run_says_when_others_hold_what_it_needs(head, toy_folder, tmp_path):
-    holding = "import ray; ray.init(); ray.get(ray.util.placement_group([{'CPU': 2}]).ready())\n"
-    holding += "import time; time.sleep(2); print('held', flush=True); time.sleep(99)"
+    holding = (
+        "import time, ray; ray.init('auto')\n"
+        "task = ray.remote(num_cpus=2)(lambda: time.sleep(99)).remote()\n"
+        "while ray.available_resources().get('CPU'): time.sleep(0.1)\n"
+        "print('held', flush=True); time.sleep(99)"
+    )
     with head.start(sys.executable, "-c", holding) as holder:
-        assert "held\n" in holder.stdout
+        assert "held\n" in holder.stdout, holder.stderr.read()
         command = ["run", write_questions(tmp_path)[0], "--model", toy_folder]
         with head.start("volcano-ray", *command) as waiting:
             assert any("Waiting for 1 CPUs, of which 0 are free" in line for line in waiting.stderr)
