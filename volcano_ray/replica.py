@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -109,6 +110,20 @@ class Replica:
         """What the engine has done so far. Empty for a remote model."""
         counters = getattr(self.generator, "counters", None)
         return asdict(counters) if counters else {}
+
+
+def load_for_good(settings: ModelSettings) -> Replica:
+    """For a process that keeps one model until it ends.
+
+    Python's collector would walk all of torch and transformers again and again: two seconds of
+    the start and the exit, and pauses in between.
+    """
+    gc.disable()
+    try:
+        return Replica(**asdict(settings))
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @dataclass

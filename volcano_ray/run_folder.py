@@ -168,38 +168,16 @@ class RunFolder:
         self.write("summary.json", [_json(summary)])
 
     def read(self, name: str) -> bytes | None:
-        if not storage.exists(f"{self.location}/{name}"):
-            return None
-        try:
-            with storage.open_file(f"{self.location}/{name}") as file:
-                return file.read()
-        except OSError as error:
-            raise VolcanoError(f"cannot read {self.location}/{name}: {error}") from error
+        return storage.read_file(f"{self.location}/{name}")
+
+    def write(self, name: str, chunks: Iterable[bytes | pa.Buffer]) -> None:
+        storage.write_file(f"{self.location}/{name}", chunks)
 
     def remove(self, name: str) -> None:
         if storage.is_folder(f"{self.location}/{name}"):
             self._filesystem.delete_dir(f"{self._path}/{name}")
         elif storage.exists(f"{self.location}/{name}"):
             self._filesystem.delete_file(f"{self._path}/{name}")
-
-    def write(self, name: str, chunks: Iterable[bytes | pa.Buffer]) -> None:
-        """Whole or not at all. Object stores are so already; a local file is renamed into place."""
-        path = f"{self._path}/{name}"
-        draft = f"{self._path}/.draft-{uuid.uuid4().hex}" if self._is_local else path
-        if not self._is_local:  # closing a stream, even on Ctrl-C, would commit what it had
-            chunks = [b"".join(chunks)]
-        try:
-            self._filesystem.create_dir(os.path.dirname(path))
-            with self._filesystem.open_output_stream(draft, buffer_size=2**20) as file:
-                for chunk in chunks:
-                    file.write(chunk)
-            if self._is_local:
-                os.replace(draft, path)
-        except OSError as error:
-            if self._is_local:
-                with suppress(OSError):
-                    os.remove(draft)
-            raise VolcanoError(f"cannot write {self.location}/{name}: {error}") from error
 
 
 def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:

@@ -9,9 +9,9 @@ import os
 import re
 from functools import cached_property
 
+from volcano_ray import storage
 from volcano_ray.chat import Conversation, Generator, Request, Sampling, Turn
 from volcano_ray.errors import InputError, SampleError
-from volcano_ray.run_folder import RunFolder
 from volcano_ray.settings import KEY_VARIABLE, ModelSettings
 
 OPENAI_ENDPOINT = "https://api.openai.com/v1"
@@ -39,23 +39,21 @@ class SavedReplies:
         finally:
             vars(self).pop("_model", None)  # a client cannot be sent to a worker
 
-    async def reply(self, prompt: str, temperature: float, store: RunFolder) -> str:
+    async def reply(self, prompt: str, temperature: float, folder: str) -> str:
         asked = json.dumps([self._remote.model, self._remote.endpoint, temperature, prompt])
-        name = f"{self._role}/{hashlib.sha256(asked.encode()).hexdigest()[:32]}.json"
+        name = f"{folder}/{self._role}/{hashlib.sha256(asked.encode()).hexdigest()[:32]}.json"
         if name not in self._in_flight:
-            task = asyncio.create_task(self._saved_or_new(name, prompt, temperature, store))
+            task = asyncio.create_task(self._saved_or_new(name, prompt, temperature))
             task.add_done_callback(lambda _: self._in_flight.pop(name))
             self._in_flight[name] = task
         return await self._in_flight[name]
 
-    async def _saved_or_new(
-        self, name: str, prompt: str, temperature: float, store: RunFolder
-    ) -> str:
-        if saved := store.read(name):
+    async def _saved_or_new(self, name: str, prompt: str, temperature: float) -> str:
+        if saved := storage.read_file(name):
             return json.loads(saved)["reply"]
         reply = await self._call(prompt, temperature)
         record = {"model": self._remote.model, "prompt": prompt, "reply": reply}
-        store.write(name, [json.dumps(record, indent=2).encode()])
+        storage.write_file(name, [json.dumps(record, indent=2).encode()])
         return reply
 
     async def _call(self, prompt: str, temperature: float) -> str:

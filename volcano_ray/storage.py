@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 
 import pyarrow as pa
 from pyarrow import fs
 
-from volcano_ray.errors import InputError
+from volcano_ray.errors import InputError, VolcanoError
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
@@ -43,6 +46,38 @@ def _bucket(url: str) -> fs.FileSystem:
 def open_file(location: str) -> pa.NativeFile:
     filesystem, path = resolve(location)
     return filesystem.open_input_file(path)
+
+
+def read_file(location: str) -> bytes | None:
+    if not exists(location):
+        return None
+    try:
+        with open_file(location) as file:
+            return file.read()
+    except OSError as error:
+        raise VolcanoError(f"cannot read {location}: {error}") from error
+
+
+def write_file(location: str, chunks: Iterable[bytes | pa.Buffer]) -> None:
+    """Whole or not at all. Object stores are so already; a local file is renamed into place."""
+    filesystem, path = resolve(location)
+    folder, is_local = os.path.dirname(path), isinstance(filesystem, fs.LocalFileSystem)
+    draft = f"{folder}/.draft-{uuid.uuid4().hex}" if is_local else path
+    if not is_local:  # closing a stream, even on Ctrl-C, would commit what it had
+        chunks = [b"".join(chunks)]
+    try:
+        filesystem.create_dir(folder)
+        with filesystem.open_output_stream(draft, buffer_size=2**20) as file:
+            for chunk in chunks:
+                file.write(chunk)
+        if is_local:
+            os.replace(draft, path)
+    except OSError as error:
+        raise VolcanoError(f"cannot write {location}: {error}") from error
+    finally:
+        if is_local:
+            with suppress(OSError):
+                os.remove(draft)
 
 
 def exists(location: str) -> bool:

@@ -26,11 +26,14 @@ _STAY_LOCAL = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_GRAFANA_HOST": "DISABLED",
 }
-# Idle workers and the log monitor poll. On a few cores, each of their turns stalls the engine.
+# Ray's processes poll. On a few cores, each of their turns stalls the engine.
 _CALM = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_event_stats": "0",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",  # for an autoscaler
     "LOG_NAME_UPDATE_INTERVAL_S": "60",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # the node's load, for a dashboard
 }
 _TOKEN_VARIABLES = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
 

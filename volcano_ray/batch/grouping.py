@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from volcano_ray.sample import ImageSource, Sample
 
@@ -23,16 +24,15 @@ def pieces(rows: list[int]) -> Iterator[list[int]]:
 
 
 def blocks(
-    samples: Mapping[int, Sample], locate: Callable[[ImageSource], ImageSource], least_rows: int
+    samples: Mapping[int, Sample], address: Callable[[ImageSource], ImageSource], least_rows: int
 ) -> Iterator[dict[int, Sample]]:
-    """Whole images, in order of first mention, with their sources made loadable."""
+    """Whole images, in order of first mention, with only what a worker needs."""
     groups: dict[str, list[int]] = defaultdict(list)
     for row, sample in samples.items():
         groups[image_key(sample)].append(row)
     block: dict[int, Sample] = {}
     for rows in (part for group in groups.values() for part in pieces(group)):
-        located = {s: locate(s) for s in {s for row in rows for s in samples[row].images}}
-        block |= {row: samples[row].with_images(located.__getitem__) for row in rows}
+        block |= {row: replace(samples[row], columns={}).with_images(address) for row in rows}
         if len(block) >= least_rows:
             yield block
             block = {}

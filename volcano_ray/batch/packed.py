@@ -14,8 +14,6 @@ from volcano_ray.errors import VolcanoError
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-_HELD_BYTES = 64 * 2**20  # of blocks in the caller's own memory, before they go to Ray's store
-
 
 def packed(value: object) -> pa.Table:
     return pa.table({"packed": pa.array([pickle.dumps(value)], pa.large_binary())})
@@ -32,17 +30,7 @@ def dataset_of(values: Iterable[object]) -> Dataset:
     context.enable_progress_bars = False  # they count blocks, and ours count rows
     context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    parts: list[Dataset] = []
-    tables: list[pa.Table] = []
-    held = 0
-    for value in values:
-        if held > _HELD_BYTES:
-            parts.append(ray.data.from_blocks(tables))
-            tables, held = [], 0
-        tables.append(packed(value))
-        held += tables[-1].nbytes
-    first, *rest = *parts, ray.data.from_blocks(tables)
-    return first.union(*rest) if rest else first
+    return ray.data.from_blocks([packed(value) for value in values])
 
 
 def values_of(dataset: Dataset) -> Iterator[Any]:

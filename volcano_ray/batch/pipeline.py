@@ -6,27 +6,36 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from volcano_ray.batch import grouping
 from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.batch.packed import dataset_of, values_of
 from volcano_ray.batch.pool import Pool
+from volcano_ray.batch.shelf import Shelf
 from volcano_ray.batch.worker import Report, RunWorker
 from volcano_ray.errors import VolcanoError
+from volcano_ray.inputs.questions import Questions
 from volcano_ray.sample import Sample
 
 if TYPE_CHECKING:
     from ray.data import Dataset
 
+_MOST_BYTES_IN_BLOCKS = 16 * 2**20  # of embedded images; fewer are not worth another process
 _SECONDS_BETWEEN_YIELDS = 1.0  # so that a fast run does not write a part for every block
 
 
 def stream_reports(
-    blocks: Iterable[dict[int, Sample]], pool: Pool, paths: SharedPaths
+    samples: Mapping[int, Sample], questions: Questions, pool: Pool
 ) -> Iterator[list[Report]]:
     """Yields what has finished since the last time. What finished before a fault comes first."""
-    answered = pool.map(dataset_of(blocks), RunWorker, paths)
+    paths = SharedPaths.among(pool.model, questions.paths())
+    address, shelf = questions.locate, None
+    if questions.spool and questions.spool.size > _MOST_BYTES_IN_BLOCKS:
+        address, shelf = questions.address, Shelf(questions.spool.folder)
+    blocks = dataset_of(grouping.blocks(samples, address, pool.block_rows))
+    answered = pool.sized_for(len(samples)).map(blocks, RunWorker, paths, shelf)
     arrivals: queue.SimpleQueue[Report | BaseException | None] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(answered, arrivals), daemon=True).start()
     not_before = 0.0

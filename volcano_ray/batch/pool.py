@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from volcano_ray.batch.keys import Keys
 from volcano_ray.batch.nodes import Nodes, SharedPaths, cluster_nodes, say_if_taken, usable_gpus
 from volcano_ray.batch.served import find_served
+from volcano_ray.batch.shelf import Shelf
 from volcano_ray.batch.worker import Orders
 from volcano_ray.errors import InputError
 from volcano_ray.methods import check_runs_remotely
@@ -47,14 +48,21 @@ class Pool:
         worth = questions // (_ROUNDS_WORTH_A_REPLICA * self.blocks_at_once * self.block_rows)
         return replace(self, least=max(self.least, min(worth, self.most)))
 
-    def map(self, blocks: Dataset, worker: type, paths: SharedPaths) -> Dataset:
+    def map(
+        self, blocks: Dataset, worker: type, paths: SharedPaths, shelf: Shelf | None = None
+    ) -> Dataset:
         from ray.data import ActorPoolStrategy
 
         if not self.served:
             paths.check_on_nodes(with_gpu=self.gpus > 0)
         keys = Keys.of(self.model)
         orders = Orders(
-            model=self.model, method=self.method, keys=keys, paths=paths, served=self.served
+            model=self.model,
+            method=self.method,
+            keys=keys,
+            paths=paths,
+            shelf=shelf,
+            served=self.served,
         )
         return blocks.map_batches(
             worker,

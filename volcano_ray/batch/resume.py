@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import PurePath
@@ -44,12 +44,38 @@ def describe(task: str, pool: Pool, questions: Questions) -> dict[str, Any]:
     return identify(task, pool.model, asdict(pool.method)) | {"rows": rows}
 
 
-def claim(folder: RunFolder, manifest: Mapping[str, Any], *, is_begun: bool) -> None:
+def claim(
+    folder: RunFolder,
+    manifest: Mapping[str, Any],
+    *,
+    is_begun: bool,
+    changed_input: Callable[[Mapping[str, Any]], list[str]] = lambda _: [],
+) -> None:
     """A folder in which nothing was finished, on a mistyped setting say, has nothing to protect."""
     saved = folder.manifest()
-    if saved and is_begun and (differences := _differences(saved, manifest)):
-        raise _refusal(folder.location, differences)
+    if saved and is_begun and (differences := _differences(saved, manifest) + changed_input(saved)):
+        listed = "".join(f"\n  {difference}" for difference in differences)
+        raise InputError(
+            f"{folder.location} holds a different run:{listed}\n"
+            "Undo that to resume it, or choose another --out."
+        )
     folder.write_manifest(manifest)
+
+
+def reopen(
+    folder: RunFolder, manifest: dict[str, Any], questions: Questions
+) -> tuple[dict[int, Outcome], float]:
+    """Claims the folder of a run. Gives its answered rows, and the seconds spent on them."""
+    saved = folder.manifest()
+    done, seconds = folder.progress() if saved else ({}, 0.0)
+    manifest["dtypes"] = saved["dtypes"] if saved and done else []
+
+    def changed_input(saved: Mapping[str, Any]) -> list[str]:
+        rows = _changed_rows(saved["rows"], manifest["rows"], questions)
+        return rows or _changed_images(questions, done)
+
+    claim(folder, manifest, is_begun=bool(done), changed_input=changed_input)
+    return done, seconds
 
 
 def run_location(out: str | None, manifest: Mapping[str, Any]) -> str:
@@ -67,32 +93,25 @@ def run_location(out: str | None, manifest: Mapping[str, Any]) -> str:
     return location
 
 
-def check_same_run(
-    location: str, saved: Mapping[str, Any], wanted: Mapping[str, Any], questions: Questions
-) -> None:
-    differences = _differences(saved, wanted)
-    before, after = saved["rows"], wanted["rows"]
+def _changed_rows(before: str, after: str, questions: Questions) -> list[str]:
     if len(before) != len(after):
         counts = len(before) // _ROW_DIGEST, len(after) // _ROW_DIGEST
-        differences.append(
-            "the input had {} rows and now has {} (--limit, or the data)".format(*counts)
-        )
-    elif before != after:
-        row = next(at for at, digit in enumerate(before) if digit != after[at]) // _ROW_DIGEST
-        differences.append(f"the input differs at row {row + 1} (id {questions.samples[row].id})")
-    if differences:
-        raise _refusal(location, differences)
+        return ["the input had {} rows and now has {} (--limit, or the data)".format(*counts)]
+    if before == after:
+        return []
+    row = next(at for at, digit in enumerate(before) if digit != after[at]) // _ROW_DIGEST
+    return [f"the input differs at row {row + 1} (id {questions.samples[row].id})"]
 
 
-def check_same_images(location: str, questions: Questions, done: Mapping[int, Outcome]) -> None:
+def _changed_images(questions: Questions, done: Mapping[int, Outcome]) -> list[str]:
     """Answers are kept only if the local files behind them have not changed."""
     answered: dict[ImageSource, str] = {}
     for row, outcome in done.items():
         answered.update(zip(questions.samples[row].images, outcome.image_digests, strict=True))
 
     def change(source: ImageSource) -> str | None:
-        path = questions.locate(source)
-        if not isinstance(path, str) or "://" in path or not os.path.exists(path):
+        path = questions.address(source)
+        if not isinstance(path, str) or not os.path.isabs(path) or not os.path.exists(path):
             return None  # embedded, remote, or on a disk that only the workers see
         try:
             same = load_image(path).digest == answered[source]
@@ -101,8 +120,7 @@ def check_same_images(location: str, questions: Questions, done: Mapping[int, Ou
         return None if same else f"the input image {path} has changed"
 
     with ThreadPoolExecutor() as threads:
-        if changes := [each for each in threads.map(change, answered) if each]:
-            raise _refusal(location, changes[:3])
+        return [each for each in threads.map(change, answered) if each][:3]
 
 
 def _differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
@@ -128,11 +146,3 @@ def _row_digest(sample: Sample) -> str:
     row = [sample.id, messages, sample.system, sample.columns, sample.overrides]
     text = json.dumps(row, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:_ROW_DIGEST]
-
-
-def _refusal(location: str, differences: list[str]) -> InputError:
-    listed = "".join(f"\n  {difference}" for difference in differences)
-    return InputError(
-        f"{location} holds a different run:{listed}\n"
-        "Undo that to resume it, or choose another --out."
-    )

@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from volcano_ray.batch import grouping, resume
+from volcano_ray.batch import resume
 from volcano_ray.batch.cluster import connect
-from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.batch.pipeline import stream_reports
 from volcano_ray.batch.pool import plan_pool, served_pool
 from volcano_ray.batch.watcher import Watcher
@@ -51,7 +50,7 @@ def run(
     folder = RunFolder(resume.run_location(out, manifest))
     samples = questions.samples
     with folder.locked():
-        done, earlier_seconds = _open(folder, manifest, questions)
+        done, earlier_seconds = resume.reopen(folder, manifest, questions)
         resumed = len(done)
         watcher.announce(folder.location, pool.model, pool.method)
         watcher.begin("questions", resumed, len(samples))
@@ -60,11 +59,7 @@ def run(
             before_answering()
         seconds = 0.0
         latest: dict[str, Report] = {}
-        paths = SharedPaths.among(pool.model, questions.paths())
-        blocks = grouping.blocks(pending, questions.locate, pool.block_rows)
-        for reports in (
-            stream_reports(blocks, pool.sized_for(len(pending)), paths) if pending else ()
-        ):
+        for reports in stream_reports(pending, questions, pool) if pending else ():
             fresh = {row: each for report in reports for row, each in report.outcomes.items()}
             done |= fresh
             latest |= {r.replica: r for r in sorted([*latest.values(), *reports], key=_busy)}
@@ -105,20 +100,6 @@ def run(
             summary |= scorer(outcomes, folder)
             folder.write_summary(summary)
     return Finished(outcomes, summary)
-
-
-def _open(
-    folder: RunFolder, manifest: dict[str, Any], questions: Questions
-) -> tuple[dict[int, Outcome], float]:
-    saved = folder.manifest()
-    done, seconds = folder.progress() if saved else ({}, 0.0)
-    # A folder whose run gave no answer, on a mistyped setting say, has nothing to protect.
-    if saved and done:
-        resume.check_same_run(folder.location, saved, manifest, questions)
-        resume.check_same_images(folder.location, questions, done)
-    manifest["dtypes"] = saved["dtypes"] if saved and done else []
-    folder.write_manifest(manifest)
-    return done, seconds
 
 
 def _record_dtype(folder: RunFolder, manifest: dict[str, Any], report: Report) -> None:

@@ -7,7 +7,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
@@ -19,8 +19,9 @@ from volcano_ray.batch.keys import Keys
 from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.batch.packed import packed, unpacked
 from volcano_ray.batch.served import ServedReplica
+from volcano_ray.batch.shelf import Shelf
 from volcano_ray.errors import VolcanoError
-from volcano_ray.replica import Replica
+from volcano_ray.replica import Replica, load_for_good
 from volcano_ray.run_folder import outcome_columns
 from volcano_ray.sample import Outcome, Sample
 from volcano_ray.settings import MethodSettings, ModelSettings
@@ -36,7 +37,7 @@ def physical_threads(threads: int) -> int:
 def load_replica(model: ModelSettings, keys: Keys) -> Replica:
     keys.install()
     threads = model.threads and physical_threads(model.threads)
-    return Replica(**asdict(replace(model, threads=threads)))
+    return load_for_good(replace(model, threads=threads))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class Orders:
     method: MethodSettings
     keys: Keys
     paths: SharedPaths
+    shelf: Shelf | None
     served: str | None  # the name of the `serve` whose replicas answer
     job: str = field(default_factory=lambda: f"volcano-ray-{uuid.uuid4().hex}")
 
@@ -56,6 +58,7 @@ class _Guarded:
         import ray
 
         self._guard, self._method = CrashGuard(orders.job), orders.method
+        self._shelf = orders.shelf
         self.replica: Replica | ServedReplica
         if orders.served:
             self.replica = ServedReplica(orders.served, orders.model, orders.paths)
@@ -65,6 +68,8 @@ class _Guarded:
             self.replica = load_replica(orders.model, orders.keys)
 
     async def answer(self, block: pa.Scalar, samples: Sequence[Sample]) -> list[Outcome]:
+        if self._shelf:
+            samples = await self._shelf.with_contents(samples)
         answering = partial(self.replica.answer_samples, settings=self._method)
         return await self._guard.answer(block.as_py(), samples, answering)
 

@@ -150,7 +150,7 @@ def digest(value: object, length: int = 12) -> str:
 class _Worker:
     def __init__(self, maker: Maker, teacher: Teacher | None, folder: str, keys: Keys) -> None:
         keys.install()
-        self._maker, self._ask = maker, teacher and teacher.saving_to(RunFolder(folder))
+        self._maker, self._ask = maker, teacher and teacher.saving_to(folder)
 
     async def __call__(self, block: pa.Table) -> AsyncIterator[pa.Table]:
         for units in unpacked(block):

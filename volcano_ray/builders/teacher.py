@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Protocol
 
 from volcano_ray.errors import EmptyReply, InputError
-from volcano_ray.run_folder import RunFolder
 from volcano_ray.saved_replies import OPENAI_ENDPOINT, TEMPERATURES, SavedReplies, quoted
 from volcano_ray.settings import ModelSettings
 
@@ -49,12 +48,12 @@ class Teacher:
             raise InputError("--teacher-endpoint needs --teacher, the model's name on that server")
         return None
 
-    def saving_to(self, store: RunFolder) -> Ask:
-        return partial(self._ask, store)
+    def saving_to(self, folder: str) -> Ask:
+        return partial(self._ask, folder)
 
     async def _ask(
         self,
-        store: RunFolder,
+        folder: str,
         task: str,
         material: Mapping[str, object],
         wanted: Mapping[str, type],
@@ -70,7 +69,7 @@ class Teacher:
         )
         for temperature in TEMPERATURES:
             try:
-                reply = _read(await self._replies.reply(prompt, temperature, store), wanted)
+                reply = _read(await self._replies.reply(prompt, temperature, folder), wanted)
                 if check:
                     check(reply)
                 return reply

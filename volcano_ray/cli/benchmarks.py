@@ -61,7 +61,7 @@ def evaluate(
         questions.samples = answers.with_betas(samples, betas)
 
     def score(outcomes: list[Outcome], folder: RunFolder) -> dict[str, Any]:
-        grader = partial(judge.grade, samples, store=folder) if judge else None
+        grader = partial(judge.grade, samples, folder=folder.location) if judge else None
         variants = answers.by_variant(questions.samples, outcomes)
         found = evaluation.evaluate(benchmark, samples, variants, grader, ablations=ablations)
         return found.save(folder) | {"judge": judge and judge.describe()}

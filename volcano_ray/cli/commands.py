@@ -1,7 +1,7 @@
 """The subcommands. Each imports what it needs, so that `--help` and `score` start at once."""
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -31,15 +31,16 @@ def demo(chosen: Chosen, out: Out = None, replicas: Replicas = None, json: Json 
 
     if {"mode", "endpoint"} & chosen.given.keys():
         raise InputError("the demo runs both methods on a local model: drop --mode and --endpoint")
-    out = out or str(home_folder() / "runs" / time.strftime("demo-%Y%m%d-%H%M%S"))
+    fresh = str(home_folder() / "runs" / time.strftime("demo-%Y%m%d-%H%M%S"))
     questions, method = demo.questions(), chosen.method(mode="direct", max_new_tokens=48)
     finished = run_batch(
         "demo",
         questions,
         chosen,
         method,
-        out,
+        out or fresh,
         replicas,
+        resumes=bool(out),
         scorer=partial(demo.score, questions.samples),
     )
     if not json and not finished.summary["failed"]:
@@ -60,13 +61,13 @@ def ask(
     import asyncio
 
     from volcano_ray.methods import check_runs_remotely
-    from volcano_ray.replica import Replica
+    from volcano_ray.replica import load_for_good
 
     model, method = chosen.model(), chosen.method()
     if model.endpoint and method.mode:
         check_runs_remotely(method.mode)
     chat = read_chat(image, question, history)
-    replica = Replica(**asdict(model))
+    replica = load_for_good(model)
     method = replace(method, mode=method.mode or replica.default_mode)
     printing.announce(replica.settings, method)
     answer = asyncio.run(replica.answer(chat, method))

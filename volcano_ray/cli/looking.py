@@ -109,13 +109,12 @@ def _count(done: int, total: int) -> None:
 
 
 def _conclude(found: "Explanation", stem: str, json: bool) -> None:
+    from volcano_ray import storage
     from volcano_ray.report.heat_maps import as_html, as_png
-    from volcano_ray.run_folder import RunFolder
 
     warnings.filterwarnings("ignore", "Glyph")  # the picture's font lacks many scripts
-    folder, name = os.path.split(stem)
     for kind, render in (("html", as_html), ("png", as_png)):
-        RunFolder(folder).write(f"{name}.{kind}", [render(found)])
+        storage.write_file(f"{stem}.{kind}", [render(found)])
     if json:
         printing.emit_json(found.figures() | {"html": f"{stem}.html", "png": f"{stem}.png"})
     else:

@@ -20,14 +20,15 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def watching(*, names_mode: bool = True) -> Iterator[Progress]:
-    """For a command that runs on Ray, and that can be resumed."""
+def watching(*, names_mode: bool = True, resumes: bool = True) -> Iterator[Progress]:
+    """For a command that runs on Ray."""
     printing.reserve_output()
     watcher = Progress(names_mode)
     try:
         yield watcher
     except KeyboardInterrupt:
-        raise VolcanoError("interrupted. Run the same command again to resume.") from None
+        advice = " Run the same command again to resume." if resumes else ""
+        raise VolcanoError(f"interrupted.{advice}") from None
     finally:
         watcher.close()
 

@@ -25,6 +25,8 @@ def run_batch(
     out: str | None,
     replicas: int | None,
     served: str | None = None,
+    *,
+    resumes: bool = True,
     **more: Any,
 ) -> Finished:
     from volcano_ray.batch.run import run
@@ -32,7 +34,8 @@ def run_batch(
 
     if served and (taken := [*chosen.among(ModelSettings), *["replicas"] * bool(replicas)]):
         raise InputError(f"--pool has its own model and replicas: drop {flag(taken[0])}")
-    with watching(names_mode="mode" not in questions.samples[0].overrides) as watcher:
+    names_mode = "mode" not in questions.samples[0].overrides
+    with watching(names_mode=names_mode, resumes=resumes) as watcher:
         model = chosen.model()
         return run(
             task,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from volcano_ray.engine.kernels import Linear
@@ -15,7 +15,7 @@ _ROUNDING = 2**-24  # float32's own, relative. In 16 bits, only a few tiny weigh
 
 
 def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
-    if _fits_in_half(weight):  # half the bytes to read; inputs, products and sums stay float32
+    if fits_in_half(weight):  # half the bytes to read; inputs, products and sums stay float32
         halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         widening = torch.ops.quantized.linear_dynamic_fp16.default
         return lambda rows: widening(rows, halved)
@@ -26,22 +26,7 @@ def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
     return partial(functional.linear, weight=weight, bias=bias)
 
 
-def pack_linear_layers(module: nn.Module) -> None:
-    """Of a frozen float32 module on the CPU, in place."""
-    for name, child in module.named_children():
-        if isinstance(child, nn.Linear) and _fits_in_half(child.weight):
-            setattr(module, name, _Packed(child))
-        else:
-            pack_linear_layers(child)
-
-
-class _Packed(nn.Module):
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.forward = packed_linear(layer.weight, layer.bias)
-
-
-def _fits_in_half(weight: Tensor) -> bool:
+def fits_in_half(weight: Tensor) -> bool:
     """True of checkpoints that were saved in 16 bits, as nearly all are."""
     # torch plans to drop its quantised operators, this one among them.
     has_fbgemm = (

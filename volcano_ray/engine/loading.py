@@ -8,10 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from volcano_ray.engine import hardware
+from volcano_ray.engine import hardware, tower
 from volcano_ray.engine.decoder import Decoder
 from volcano_ray.engine.engine import Engine
-from volcano_ray.engine.linear import pack_linear_layers
 from volcano_ray.engine.runner import Runner
 from volcano_ray.engine.scheduler import Limits
 from volcano_ray.engine.torch_kernels import TorchKernels
@@ -74,7 +73,8 @@ def _load(
 
         triton = TritonKernels(shape, device)
     vision = family.load_vision(weights, device, dtype)
-    pack_linear_layers(vision.vision)
+    if device.type == "cpu" and dtype == torch.float32:
+        tower.speed_up(vision.vision)
     decoder = Decoder(shape, weights, triton or TorchKernels(shape, device), device, dtype)
     weights.check_all_taken()
     capacity = hardware.pool_tokens(settings.kv_bytes, shape, dtype, device)

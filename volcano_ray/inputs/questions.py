@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
 
-from volcano_ray.errors import InputError, SampleError, VolcanoError
+from volcano_ray.errors import InputError, SampleError
 from volcano_ray.images import load_image
+from volcano_ray.inputs.spool import Spool
 from volcano_ray.sample import ImageSource, Sample
-
-_EMBEDDED = "sha256:"
 
 
 class Questions:
-    """Embedded images wait in a temporary folder, so that memory never holds them all."""
-
     def __init__(self, image_root: str) -> None:
         self.samples: list[Sample] = []
+        self.spool: Spool | None = None  # once an image is embedded
         self._image_root = image_root
         self._places: dict[str, str] = {}
 
@@ -47,13 +39,20 @@ class Questions:
     def paths(self) -> Iterator[ImageSource]:
         """Of the distinct images that are not embedded."""
         names = dict.fromkeys(i for s in self.samples for i in s.images if isinstance(i, str))
-        return (self.locate(name) for name in names if not name.startswith(_EMBEDDED))
+        return (self.address(name) for name in names if not self._is_embedded(name))
+
+    def address(self, source: ImageSource) -> ImageSource:
+        """A full path, a URL, or an embedded image's name in the spool."""
+        return source if self._is_embedded(source) else locate(source, self._image_root)
 
     def locate(self, source: ImageSource) -> ImageSource:
-        """What a worker can load: a full path, a URL or the bytes."""
-        if isinstance(source, str) and source.startswith(_EMBEDDED):
-            return (self._spool / source.removeprefix(_EMBEDDED)).read_bytes()
-        return locate(source, self._image_root)
+        """What `load_image` takes: a full path, a URL or the bytes."""
+        if self.spool and self._is_embedded(source):
+            return (self.spool.folder / str(source)).read_bytes()
+        return self.address(source)
+
+    def _is_embedded(self, source: ImageSource) -> bool:
+        return self.spool is not None and source in self.spool.names
 
     def _set_aside(self, source: ImageSource) -> ImageSource:
         if isinstance(source, str) and source.startswith("data:"):
@@ -61,20 +60,8 @@ class Questions:
                 source = load_image(source).data
         if not isinstance(source, bytes):
             return source
-        path = self._spool / hashlib.sha256(source).hexdigest()
-        try:
-            if not path.exists():
-                path.write_bytes(source)
-        except OSError as error:
-            said = f"cannot keep embedded images in {self._spool}: {error}. Set TMPDIR"
-            raise VolcanoError(f"{said} to a folder with more room.") from error
-        return _EMBEDDED + path.name
-
-    @cached_property
-    def _spool(self) -> Path:
-        folder = tempfile.mkdtemp(prefix="volcano-ray-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return Path(folder)
+        self.spool = self.spool or Spool()
+        return self.spool.keep(source)
 
 
 def locate(source: ImageSource, root: str) -> ImageSource:

@@ -14,7 +14,7 @@ from volcano_ray.chat import Conversation
 from volcano_ray.choices import words
 from volcano_ray.errors import InputError, SampleError
 from volcano_ray.images import decode, load_image
-from volcano_ray.replica import Replica
+from volcano_ray.replica import Replica, load_for_good
 from volcano_ray.report.attention import Attention, attention_of
 from volcano_ray.report.source import SavedRun, sample_of
 from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
@@ -144,7 +144,7 @@ def explain_run(
 def local_replica(model: ModelSettings) -> Replica:
     if model.endpoint:
         raise InputError("an endpoint gives no attention: `explain` needs a local model")
-    return Replica(**vars(model))
+    return load_for_good(model)
 
 
 async def _attentions(

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from volcano_ray.errors import InputError, SampleError
-from volcano_ray.run_folder import RunFolder
 from volcano_ray.sample import Sample
 from volcano_ray.saved_replies import OPENAI_ENDPOINT, TEMPERATURES, SavedReplies, quoted
 from volcano_ray.scoring.statistics import Unit
@@ -80,12 +79,12 @@ class Judge:
             )
         return filled
 
-    def grade(self, samples: Sequence[Sample], answers: Answers, store: RunFolder) -> Verdicts:
+    def grade(self, samples: Sequence[Sample], answers: Answers, folder: str) -> Verdicts:
         async def verdict(sample: Sample, prompt: str) -> Verdict:
             heard, value = [], None
             for temperature in TEMPERATURES:
                 try:
-                    heard.append(await self._replies.reply(prompt, temperature, store))
+                    heard.append(await self._replies.reply(prompt, temperature, folder))
                 except SampleError as error:
                     logging.getLogger(__name__).warning("%s is unscored: %s", sample.id, error)
                     break

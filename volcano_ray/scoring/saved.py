@@ -70,9 +70,9 @@ def _judged(
 ) -> dict[str, Any]:
     """The scores of a whole run are saved in it, and then have its `out`."""
     judge.check_prompts(samples)
-    store = run or RunFolder(str(home_folder()))
+    folder = run.location if run else str(home_folder())
     with run.locked() if run else nullcontext():
-        grader = partial(judge.grade, samples, store=store)
+        grader = partial(judge.grade, samples, folder=folder)
         found = evaluate(task, samples, joined.variants, grader, ablations=ablations)
         scores, earlier = found.scores | {"judge": judge.describe()}, run.summary() if run else {}
         is_whole = earlier.get("samples") == len(samples) * len(joined.variants)
