@@ -2,7 +2,8 @@
 
 python benchmarks/batch_scale.py 10000 100000
 
-The rows are shuffled. One photo has 5,000 questions and the others 20. Half are embedded.
+The rows are shuffled. One photo has 5,000 questions and the others 20. It and half of
+the others are embedded.
 """
 
 from __future__ import annotations
@@ -38,7 +39,9 @@ def write_rows(folder: Path, count: int) -> Path:
                 PIL.Image.new("RGB", (32, 32), photo).save(content := io.BytesIO(), "PNG")
                 (folder / f"{photo}.png").write_bytes(content.getvalue())
                 text = base64.b64encode(content.getvalue() + _PADDING).decode()
-                images[photo] = f"data:image/png;base64,{text}" if photo % 2 else f"{photo}.png"
+                images[photo] = (
+                    f"data:image/png;base64,{text}" if photo % 2 == 0 else f"{photo}.png"
+                )
             question = f"w{row % 800} w{row // 800}?"
             print(json.dumps({"id": row, "image": images[photo], "question": question}), file=file)
     return folder / "questions.jsonl"
@@ -62,8 +65,7 @@ def measure(count: int) -> dict[str, float]:
         began, driver, peak = time.monotonic(), psutil.Popen(command), 0
         while driver.poll() is None:
             with suppress(psutil.Error):
-                memory = driver.memory_info()
-                peak = max(peak, memory.rss - getattr(memory, "shared", 0))  # less Ray's store
+                peak = max(peak, driver.memory_info().rss)
             time.sleep(0.2)
         seconds, summary = (
             time.monotonic() - began,

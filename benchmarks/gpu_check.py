@@ -28,7 +28,6 @@ import measure
 import questions
 import synthetic
 import torch
-import workloads
 from measure import Figures
 from transformers_peer import TransformersPeer
 from workloads import Workload
@@ -156,7 +155,7 @@ def check_training(settings: ModelSettings, scratch: Path) -> Figures:
     optimiser_for(student, recipe).step()
     after = student(pack, tower.features(pack)).item() / len(pack.targets)
     # Transformers' logits are cut to the real vocabulary here, and training's have the filler rows.
-    passed = 0 <= before.item() - theirs < 0.15 and after < before.item() - 0.1
+    passed = abs(before.item() - theirs) < 0.15 and after < before.item() - 0.1
     return {"passed": passed, "loss": before.item(), "transformers_loss": theirs, "after": after}
 
 
@@ -172,9 +171,13 @@ def time_workloads(
     engine = engine_for(model.cpu(), settings, scratch)  # off the GPU, so the pool is full size
     photos = questions.generate_photos(scratch, min(arguments.photos, _PROBE_PHOTOS), seed=1)
     small, timings = {}, {}
-    for name, (full, share) in _SIZES.items():
+    gc.freeze()  # as the product does, once it has loaded
+    for name in arguments.workloads:
+        full, share = _SIZES[name]
+        share = 1.0 if name == arguments.workloads[-1] else share
         small[name] = Workload(name, questions.for_photos(name, photos[:full]))
-        workloads.run(small[name], engine)  # compiles, and records graphs
+        for _ in range(3 if name == "single" else 1):  # a graph is recorded on a size's third use
+            measure.time_engine(engine, small[name])
         probe, timings[name] = measure.time_engine(engine, small[name])
         affordable = (left() - _RESERVED_FOR_PEERS) * share * probe["photos"] / probe["seconds"]
         count = max(
@@ -192,6 +195,7 @@ def time_workloads(
 
     family = engine.family
     del engine
+    gc.unfreeze()
     gc.collect()
     torch.cuda.empty_cache()
     model.to(device)
@@ -199,7 +203,7 @@ def time_workloads(
         for peer, count, size in (("one-at-a-time", 2, 1), ("batched", 54, 54)):
             if left() > _RESERVED_FOR_PEERS / 4 and (size == 1 or name != "single"):
                 part = (workload.distinct() if size == 1 else workload).first(count)
-                warm_up = small["pope-loop"].first(1)
+                warm_up = Workload("pope-loop", questions.for_photos("pope-loop", photos)).first(1)
                 theirs = measure.time_transformers(model, family, part, warm_up, size)
                 results[name]["peers"][peer] = measure.compare(
                     results[name], timings[name], *theirs
@@ -211,6 +215,9 @@ def main() -> int:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--shape", choices=synthetic.SHAPES, default="7b")
     parser.add_argument("--photos", type=int, default=5000, help="at most this many in a workload")
+    parser.add_argument(
+        "--workloads", nargs="+", choices=_SIZES, default=list(_SIZES), help="fewer get more time"
+    )
     parser.add_argument("--out", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():

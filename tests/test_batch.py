@@ -1,5 +1,6 @@
 """The commands on a real `ray start` head with two CPUs."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -112,6 +113,17 @@ def rows_written(out):
 
 def echo(body, _):
     return body["messages"][-1]["content"][-1]["text"]
+
+
+def test_embedded_images_too_large_for_the_blocks_reach_their_rows(head, tmp_path):
+    contents = [photo(number).data + bytes(6 * 2**20) for number in range(3)]
+    rows = [{"image": contents[n % 3], "question": f"w{n}?"} for n in range(6)]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    with serving_chat(echo) as server:
+        command = ["run", tmp_path / "rows.parquet", "--endpoint", server.url, "--model", "m"]
+        head.summary(*command, "--out", tmp_path / "out")
+    saved = parquet.read_table(tmp_path / "out/parts").sort_by("row")["image_digests"].to_pylist()
+    assert saved == [[hashlib.sha256(row["image"]).hexdigest()] for row in rows]
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])

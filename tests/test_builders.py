@@ -52,6 +52,10 @@ def read(task, out):
     return task_class(task)(Sources(data=str(out))).read(with_images=False).samples
 
 
+def built_in(out):
+    return json.loads((out / "summary.json").read_text())["built"]
+
+
 def turns_of(file):
     return {
         record["id"]: [turn["value"] for turn in record["conversations"]]
@@ -94,9 +98,9 @@ def test_feedback_from_annotations_is_true_and_balanced(head, coco, truth, tmp_p
         return "Two." if "How many" in body["messages"][0]["content"][-1]["text"] else "Yes."
 
     with serving_chat(student) as server:
-        command = ["build", "feedback", *coco, "--limit", 9, "--out", tmp_path]
-        command += ["--endpoint", server.url, "--model", "m"]
-        built = head.summary(*command)["built"]
+        flags = [*coco, "--limit", 9, "--out", tmp_path, "--endpoint", server.url, "--model", "m"]
+        head.submit("--", "jobs/build_feedback.py", *flags)
+    built = built_in(tmp_path)
     assert built["right"] == built["wrong"] > min(built["student_right"], built["student_wrong"])
     records, gold = turns_of(tmp_path / "feedback.json"), turns_of(tmp_path / "gold.json")
     for id, (question, answer) in gold.items():
@@ -128,7 +132,8 @@ def test_feedback_from_annotations_is_true_and_balanced(head, coco, truth, tmp_p
         "AB", built["wrong"]
     )
     assert len(Corpus([tmp_path], None, None).all) == len(records) + len(gold)
-    assert "decide" not in head.summary(*command, "--no-decide")["built"]  # with the server gone
+    again = head.summary("build", "feedback", *flags, "--no-decide")  # with the server gone
+    assert "decide" not in again["built"]
 
 
 def field(prompt, name):
@@ -288,7 +293,8 @@ def test_snowball_from_a_teacher(head, tmp_path):
 
 
 def test_snowball_from_annotations(head, coco, truth, tmp_path):
-    built = head.summary("build", "snowball", *coco, "--limit", 20, "--out", tmp_path)["built"]
+    head.submit("--", "jobs/build_snowball.py", *coco, "--limit", 20, "--out", tmp_path)
+    built = built_in(tmp_path)
     assert built["existence"] == built["imagination"] > 20
     misled = [s for s in read("snowball", tmp_path) if s.columns["setting"] == "hallu"]
     assert len(misled) == 2 * sum(built.values()) == 2 * len(read("wpi", tmp_path))
@@ -325,3 +331,20 @@ def test_short_answers_and_plurals():
     things = ["person", "bus", "skis", "wine glass", "sheep", "toy", "fly", "bench"]
     plurals = ["people", "buses", "skis", "wine glasses", "sheep", "toys", "flies", "benches"]
     assert list(map(phrases.plural, things)) == plurals
+
+
+def test_captions_name_objects_in_any_form_and_two_files_count_them_once(tmp_path):
+    names = ["dog", "TV", "person", "knife", "cat"]
+    content = {
+        "images": [{"id": 1, "file_name": "a.jpg", "width": 9, "height": 9}],
+        "categories": [{"id": id, "name": name} for id, name in enumerate(names)],
+        "annotations": [
+            {"image_id": 1, "category_id": 0, "bbox": [0, 0, 4, 4]},
+            {"image_id": 1, "caption": "People with knives watch TV."},
+        ],
+    }
+    for name in "ab":
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    annotations = Annotations([tmp_path / "a.json", tmp_path / "b.json"])
+    photo = annotations.find("a.jpg")
+    assert (photo.count("dog"), annotations.statistics().absent(photo)) == (1, ["cat"])

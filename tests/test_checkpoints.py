@@ -273,6 +273,13 @@ def test_an_unsupported_model_points_to_the_endpoint(tmp_path, config):
         load(model=tmp_path)
 
 
+@pytest.mark.parametrize("variant", [{"use_dora": True}, {"init_lora_weights": "pissa_niter_4"}])
+def test_a_lora_variant_that_would_merge_wrongly_is_refused(tmp_path, variant):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", **variant}))
+    with pytest.raises(InputError, match="other than plain LoRA"):
+        load(model=tmp_path)
+
+
 def real_7b():
     settings = ModelSettings(model=str(shared("llava_meta/llava-1.5-7b-hf")))
     return family_of(open_checkpoint(settings), settings)

@@ -189,6 +189,7 @@ def test_answers_are_saved_and_judged_later_by_the_printed_command(
     ]
     assert scored["variants"]["3 rounds"]["metrics"] == scored["metrics"]
     assert len(judge.requests) == len({json.dumps(body) for body in judge.requests})
+    assert head.summary(*run[1:])["metrics"] == scored["metrics"]  # though it has no judge
     saved = json.loads((out / "summary.json").read_text())
     assert (saved["metrics"], saved["judge"]["model"], saved["settings"]["mode"]) == (
         scored["metrics"],

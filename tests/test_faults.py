@@ -5,12 +5,16 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.support.cluster import answers_in, processes_named, ray_head, wait_until
-from tests.support.servers import serving_chat
-from tests.test_batch import echo, rows_written, write_questions
+from tests.support.data import photo
+from tests.support.servers import Handler, serving, serving_chat
+from tests.support.service import served
+from tests.test_batch import echo, rows_written, write_questions, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +45,47 @@ def test_a_row_that_always_kills_its_actor_fails_alone(head, tmp_path):
         fatal.clear()
         assert head.summary(*command)["resumed"] == len(rows) - 1
     assert answers_in(tmp_path / "out")[7]["answer"] == rows[7]["question"]
+
+
+@pytest.mark.slow
+def test_an_image_that_kills_its_actor_is_not_tried_with_every_row(head, tmp_path):
+    file, rows = write_questions(tmp_path, photos=2, each=6)
+    fatal, kills = {row["question"] for row in rows[::2]}, []
+
+    def respond(body, number):
+        if echo(body, number) in fatal:
+            kills.append(echo(body, number))
+            for process in processes_named("MapWorker", head.process):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        return echo(body, number)
+
+    with serving_chat(respond) as server:
+        command = ["run", file, "--endpoint", server.url, "--model", "m", "--out", tmp_path / "out"]
+        assert head.summary(*command, status=1)["failed"] == 6
+    answers = answers_in(tmp_path / "out")
+    assert [row["answer"] for row in answers[1::2]] == [row["question"] for row in rows[1::2]]
+    assert ["with this image" in row["error"] for row in answers[::2]] == [False] * 3 + [True] * 3
+    assert kills[-3:] == [row["question"] for row in rows[:6:2]]
+
+
+@pytest.mark.slow
+def test_a_row_that_kills_a_served_replica_fails_alone(head, toy, toy_folder, tmp_path):
+    class Fatal(Handler):
+        def do_GET(self):
+            for process in processes_named(":model", head.process):
+                process.kill()
+
+    _, rows = write_questions(tmp_path, photos=4, each=2)
+    with serving(Fatal) as fatal, served(head, "--model", toy_folder, "--replicas", 1):
+        file = write_rows(tmp_path, [{"image": fatal.url, "question": "Why?", "id": "x"}, *rows])
+        command = ["run", file, "--pool", "default", "--max-new-tokens", 4, "--out", tmp_path / "o"]
+        assert head.summary(*command, status=1)["failed"] == 1
+    first, *others = answers_in(tmp_path / "o")
+    assert "killed its replica" in first["error"]
+    assert [row["answer"] for row in others] == [
+        toy.ask(photo(n % 4), row["question"], max_new_tokens=4).text for n, row in enumerate(rows)
+    ]
 
 
 @pytest.mark.slow

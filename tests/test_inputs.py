@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import tempfile
 import tracemalloc
 from unittest.mock import patch
 from zipfile import ZipFile
@@ -16,10 +17,15 @@ from pyarrow import parquet
 from tests.support.data import photo
 from tests.support.processes import python
 from volcano_ray import InputError
+from volcano_ray.batch import resume
 from volcano_ray.batch.grouping import blocks
+from volcano_ray.batch.pool import Pool
 from volcano_ray.inputs import json_stream
+from volcano_ray.inputs.spool import Spool
 from volcano_ray.inputs.user_files import read_questions
-from volcano_ray.sample import Message
+from volcano_ray.run_folder import RunFolder
+from volcano_ray.sample import Message, Outcome, Sample
+from volcano_ray.settings import MethodSettings, ModelSettings
 
 ROWS = [
     {"id": "007", "image": "a.jpg", "question": 'Is it "big", or café?', "note": "NA"},
@@ -45,6 +51,7 @@ SAVED = {
     "blank-rows.csv": "\n,,,\n" + CSV + ",,,\n\n",
     "header.csv": CSV.replace("id,image,question", " ID , Image,QUESTION "),
     "spare-columns.csv": CSV.replace("note\n", "note,,\n").replace("NA\n", "NA,,\n"),
+    "spaced.csv": delimited(", "),
     "lines.jsonl": LINES,
     "lines.json": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
     "array.json": json.dumps(ROWS, indent=2),
@@ -136,6 +143,7 @@ def test_history_and_messages_make_the_same_conversation(tmp_path):
         ({"question": 5}, "must be text"),
         ({"question": "\ud800"}, "not valid Unicode"),
         ({"image": " "}, "image is empty"),
+        ({"image": "iVBOR" * 1000}, "Base64 needs"),
         ({"history": "[oops"}, "not valid JSON"),
         ({"history": [{"role": "robot", "content": "Hi"}]}, "not 'robot'"),
     ],
@@ -226,6 +234,7 @@ def test_images_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
     with (tmp_path / "large.png").open("wb") as file:
         file.truncate(2**31)
     PIL.Image.new("1", (13_000, 13_000)).save(tmp_path / "wide.png")
+    PIL.Image.new("1", (14_000, 14_000)).save(tmp_path / "wider.png")
     script = (
         "import resource, sys; from volcano_ray import SampleError, images\n"
         "resource.setrlimit(resource.RLIMIT_DATA, (100 * 2**20,) * 2)\n"
@@ -233,6 +242,57 @@ def test_images_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
         "    try: images.decode(images.load_image(path))\n"
         "    except SampleError as error: print(error)"
     )
-    said = python("-c", script, tmp_path / "large.png", tmp_path / "wide.png")
+    said = python("-c", script, *tmp_path.iterdir())
     assert "over the limit of 256 MB" in said
     assert "13000x13000 is over 150,000,000 pixels" in said
+    assert "wider.png is over 150,000,000 pixels" in said
+
+
+def test_a_killed_run_s_images_are_cleared_and_a_live_one_s_stay(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    live = Spool()
+    name = live.keep(b"live")
+    spooling = "from volcano_ray.inputs.spool import Spool; s = Spool(); s.keep(b'lost')"
+    python("-c", f"{spooling}; import os; os._exit(0)")
+    assert len(list(tmp_path.iterdir())) == 2
+    later = Spool()
+    assert set(tmp_path.iterdir()) == {live.folder, later.folder}
+    assert (live.folder / name).read_bytes() == b"live"
+
+
+def test_a_file_named_like_an_embedded_image_is_a_file(tmp_path):
+    rows = [{"image": each, "question": "Why?"} for each in ("data:,x", "sha256:../a.png")]
+    questions = read_questions(saved(tmp_path, "a.json", json.dumps(rows)))
+    embedded, named = (questions.locate(sample.images[0]) for sample in questions.samples)
+    assert (embedded, named) == (b"x", f"{tmp_path}/sha256:../a.png")
+
+
+def test_a_cell_of_spaces_is_empty_and_a_lone_column_keeps_its_commas(tmp_path):
+    file = saved(tmp_path, "a.csv", 'image,question\na.jpg," "\n')
+    assert read_questions(file, question="Why?").samples[0].columns["question"] == "Why?"
+    file = saved(tmp_path, "a.tsv", "question\nRed, or blue?\n")
+    assert read_questions(file).samples[0].columns["question"] == "Red, or blue?"
+
+
+def test_distant_folders_with_the_same_file_names_are_different_runs(tmp_path):
+    file = saved(tmp_path, "a.csv", CSV)
+    model = ModelSettings(model="m", endpoint="http://127.0.0.1:1")
+    pool = Pool(model=model, method=MethodSettings(), least=1, most=1, cpus=0, gpus=0)
+
+    def location(images):
+        manifest = resume.describe("run", pool, read_questions(file, images=images))
+        return resume.run_location(None, manifest)
+
+    assert location("s3://photos/monday") != location("s3://photos/tuesday")
+    assert location(str(tmp_path)) == location(str(tmp_path.parent))
+
+
+def test_an_error_about_a_name_that_is_not_unicode_is_saved(tmp_path):
+    outcomes = {
+        0: Outcome(error="image not found: caf\udce9.jpg"),
+        1: Outcome("Yes", None, {"a": 1}),
+    }
+    folder = RunFolder(str(tmp_path))
+    folder.write_part([Sample("caf\udce9"), Sample(1)], outcomes, 1.0)
+    assert folder.progress() == ({1: outcomes[1]}, 1.0)

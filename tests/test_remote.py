@@ -110,6 +110,23 @@ def test_a_model_that_wants_the_newer_length_parameter():
     assert server.requests[-1]["max_completion_tokens"] == 5
 
 
+def test_a_reasoning_model_that_takes_no_temperature():
+    refusal = {"error": {"param": "temperature", "code": "unsupported_value", "message": "No."}}
+    with serving_chat(
+        lambda body, _: (400, json.dumps(refusal)) if "temperature" in body else "Yes"
+    ) as server:
+        done = complete(remote(server, concurrency=1), ASKED, ASKED)
+    assert ([each.text for each in done], len(server.requests)) == (["Yes", "Yes"], 3)
+
+
+def test_a_model_that_thinks_up_to_its_cap_is_paid_once():
+    reply = {"choices": [{"finish_reason": "length", "message": {"content": ""}}]}
+    with serving_chat(lambda *_: (200, json.dumps(reply))) as server:
+        with pytest.raises(SampleError, match="all 5 tokens before it answered"):
+            complete(remote(server), ASKED)
+        assert len(server.requests) == 1
+
+
 @pytest.mark.parametrize("mode", ["rvd", "volcano+rvd", "vcd"])
 def test_modes_that_need_logits_refuse(mode):
     with serving_chat(lambda *_: "Yes") as server, pytest.raises(InputError, match="blends logits"):

@@ -25,6 +25,11 @@ from volcano_ray.methods import METHODS
 
 TEXTS = ("Describe the image.", "There is a dog.", "Is there a dog?")
 ASKED = {"messages": messages(photo(1), *TEXTS), "max_tokens": 12}
+DRAGGED_FILE = """bytes => {
+  const dragged = new DataTransfer();
+  dragged.items.add(new File([new Uint8Array(bytes)], "b.png", { type: "image/png" }));
+  return dragged;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +198,11 @@ def test_the_other_routes_and_harmless_parameters(service):
     assert raw(service, "GET", "/docs")[1]["error"]["type"] == "invalid_request_error"
     assert raw(service, "POST", "/v1/chat/completions", b"{")[0] == 400
     assert raw(service, "POST", "/v1/chat/completions", Content_Length=str(2**30))[0] == 413
-    reply = service.ask(model="direct", n=1, frequency_penalty=0, user="me", **ASKED)
+    with_no_length = iter([bytes(2**20)] * 32 + [b" "])
+    assert raw(service, "POST", "/v1/chat/completions", with_no_length)[0] == 413
+    reply = service.ask(
+        model="direct", n=1, frequency_penalty=0, user="me", metadata={"a": "b"}, **ASKED
+    )
     again = [
         *ASKED["messages"],
         reply.choices[0].message.model_dump(),
@@ -331,11 +340,14 @@ def test_a_batch_job_uses_the_live_replica(service, alone, hostile, tmp_path):
 
 
 def test_the_page_shows_modes_side_by_side_and_as_text(service, hostile, tmp_path):
-    (tmp_path / "a.png").write_bytes(photo(1).data)
+    (tmp_path / "a.png").write_bytes(photo(2).data)
     answers = {mode: expected(hostile, mode) for mode in ("direct", "volcano", "rvd")}
     with opened(service.url) as page:
         page.set_input_files("input[type=file]", tmp_path / "a.png")
-        page.wait_for_selector(".drop img")
+        chosen = page.wait_for_selector(".drop img").get_attribute("src")
+        dropped = page.evaluate_handle(DRAGGED_FILE, list(photo(1).data))
+        page.dispatch_event("h1", "drop", {"dataTransfer": dropped})
+        page.wait_for_selector(f'.drop img:not([src="{chosen}"])')
         page.get_by_label("tokens a stage").fill("12")
         for question in (TEXTS[0], TEXTS[2]):
             page.get_by_label("Question").fill(question)

@@ -306,3 +306,21 @@ def test_the_settings_conversations(worked):
 def test_another_task_s_file_is_refused(name):
     with pytest.raises(InputError, match="is this the task's file"):
         task(name, shared("pope/coco_pope_random.json")).read(True)
+
+
+def test_the_data_s_own_answers_are_not_graded_as_the_model_s(tmp_path):
+    asked = {"question_id": 1, "image": "a.jpg", "question": "Is there a dog?", "answer": "yes"}
+    data = write(tmp_path / "pope.json", [asked])
+    with pytest.raises(InputError, match="both `answer` and `prediction`"):
+        score("pope", data, write(tmp_path / "said.json", [asked | {"prediction": "No"}]))
+
+
+def test_chair_keeps_photos_apart_and_takes_names_with_no_number(tmp_path):
+    synonyms = tmp_path / "synonyms.txt"
+    synonyms.write_text("dog\ncat\n")
+    clashing = dump(tmp_path / "a.json", {"a1.jpg": ["dog"], "b1.jpg": ["cat"]})
+    with pytest.raises(InputError, match=r"a1.jpg and b1.jpg are both image 1"):
+        task("chair", clashing, synonyms=str(synonyms)).read(False)
+    chair = task("chair", dump(tmp_path / "b.json", {"cat.jpg": ["cat"]}), synonyms=str(synonyms))
+    (content,) = chair.export(chair.read(False).samples, {"cat.jpg": "A cat."}).values()
+    assert json.loads(content) == {"image_id": "cat.jpg", "caption": "A cat."}

@@ -118,6 +118,7 @@ class Request:
     priority: int = 0  # higher goes first
     asked_at: float | None = None  # time.monotonic() of the question; older goes first
     on_token: Callable[[Token], None] | None = None  # called in the caller's event loop
+    with_tokens: bool = True  # in the completion; `logprobs` gives them in any case
 
 
 @dataclass(frozen=True)

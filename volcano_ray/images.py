@@ -32,7 +32,7 @@ def load_image(source: ImageLike) -> Image:
         return Image(source)
     if isinstance(source, PIL.Image.Image):
         buffer = io.BytesIO()
-        _as_seen(source).save(buffer, "PNG", compress_level=0)
+        _as_seen(source.copy()).save(buffer, "PNG", compress_level=0)
         return Image(buffer.getvalue())
     location = os.fspath(source)
     name = "(data URL)" if location.startswith("data:") else location
@@ -83,6 +83,8 @@ def decode(image: Image, enough: int | None = None) -> PIL.Image.Image:
         if enough:
             picture.draft(None, (enough, enough))
         return _as_seen(picture)
+    except PIL.Image.DecompressionBombError as error:  # Pillow's own limit, which is above ours
+        raise SampleError(f"image {image.name} is over {MAX_PIXELS:,} pixels") from error
     except PIL.UnidentifiedImageError as error:
         raise SampleError(f"cannot decode image {image.name}: not an image file") from error
     except Exception as error:  # Pillow's decoders raise many types on damaged files
@@ -90,13 +92,14 @@ def decode(image: Image, enough: int | None = None) -> PIL.Image.Image:
 
 
 def _as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
-    picture = PIL.ImageOps.exif_transpose(picture)
+    """May change `picture`: at the limit, each copy takes 600 MB."""
+    PIL.ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode[0] in "IF":
         picture = _to_eight_bits(picture)
     if picture.has_transparency_data:
         white = PIL.Image.new("RGBA", picture.size, "white")
         picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("RGB")
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
 def _to_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:

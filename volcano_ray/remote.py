@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import io
+import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -19,6 +20,7 @@ from volcano_ray.settings import KEY_VARIABLE, ModelSettings
 
 MAX_IMAGE_SIDE = 2048
 _TRIES_WHEN_EMPTY = 3
+_SAMPLING, _NOT_SUPPORTED = {"temperature", "top_p"}, ("unsupported_parameter", "unsupported_value")
 
 
 class RemoteModel:
@@ -44,6 +46,7 @@ class RemoteModel:
         self._threads = ThreadPoolExecutor(settings.concurrency, "endpoint")
         self._data_url = lru_cache(maxsize=2 * settings.concurrency)(_data_url)
         self._cap_parameter = "max_tokens"
+        self._takes_sampling = True
         self._fault: VolcanoError | None = None
 
     async def generate(self, request: Request) -> Completion:
@@ -66,6 +69,11 @@ class RemoteModel:
                     prompt_tokens=(usage and usage.prompt_tokens) or 0,
                     new_tokens=(usage and usage.completion_tokens) or 0,
                 )
+            if choices and choices[0].finish_reason == "length":  # again, it would only cost more
+                cap = request.sampling.max_new_tokens
+                raise SampleError(
+                    f"the endpoint's model used all {cap:,} tokens before it answered"
+                )
         raise EmptyReply(f"the endpoint gave an empty reply {_TRIES_WHEN_EMPTY} times")
 
     def _call(self, request: Request) -> Any:
@@ -73,13 +81,14 @@ class RemoteModel:
             raise self._fault
         sampling, cap_parameter = request.sampling, self._cap_parameter
         options: dict[str, Any] = {cap_parameter: sampling.max_new_tokens}
-        if sampling.temperature:
-            options |= {"top_p": sampling.top_p, "seed": sampling.seed}
+        if self._takes_sampling:
+            options["temperature"] = sampling.temperature
+            if sampling.temperature:
+                options |= {"top_p": sampling.top_p, "seed": sampling.seed}
         try:
             return self._client.chat.completions.create(
                 model=self._model,
                 messages=self._messages(request.contexts[0]),
-                temperature=sampling.temperature,
                 **options,
             )
         except ValueError:  # a body that is not JSON
@@ -88,6 +97,14 @@ class RemoteModel:
             # Most servers know only `max_tokens`; OpenAI's newer models refuse it by name.
             if error.param == cap_parameter == "max_tokens" and "completion" in error.message:
                 self._cap_parameter = "max_completion_tokens"
+                return self._call(request)
+            # Its reasoning models take no sampling settings.
+            if error.param in options.keys() & _SAMPLING and error.code in _NOT_SUPPORTED:
+                if self._takes_sampling:
+                    self._takes_sampling = False
+                    logging.getLogger(__name__).warning(
+                        "%s takes no temperature, so its replies will vary.", self._model
+                    )
                 return self._call(request)
             failure = self._explain(error)
         if not isinstance(failure, SampleError):

@@ -90,8 +90,7 @@ class RunFolder:
 
     def manifest(self) -> dict[str, Any] | None:
         """None for an empty folder."""
-        found = self._filesystem.get_file_info(fs.FileSelector(self._path))
-        if all(info.base_name.startswith(".") for info in found):
+        if all(info.base_name.startswith(".") for info in storage.entries(self.location)):
             return None
         try:
             manifest = json.loads(self.read(MANIFEST) or "")
@@ -118,8 +117,7 @@ class RunFolder:
         from pyarrow import parquet
 
         outcomes, seconds = {}, 0.0
-        parts = f"{self.location}/parts"
-        for name in storage.list_files(parts) if storage.is_folder(parts) else ():
+        for name in storage.list_files(f"{self.location}/parts"):
             content = self.read(f"parts/{name}")
             try:
                 rows = parquet.ParquetFile(pa.BufferReader(content)).read().to_pylist()
@@ -141,7 +139,7 @@ class RunFolder:
         table = pa.table(
             {
                 "row": pa.array(outcomes, pa.int64()),
-                "id": [str(samples[row].id).encode(errors="replace").decode() for row in outcomes],
+                "id": [_utf8(str(samples[row].id)).decode() for row in outcomes],
                 **outcome_columns(list(outcomes.values())),
                 "image_digests": pa.array(digests, pa.list_(pa.string())),
                 "run_seconds": [seconds] * len(outcomes),
@@ -184,7 +182,9 @@ def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:
     traces = [each.trace and json.dumps(each.trace) for each in outcomes]
     return {
         "answer": pa.array([each.answer for each in outcomes], pa.string()),
-        "error": pa.array([each.error for each in outcomes], pa.string()),
+        "error": pa.array(
+            [each.error and _utf8(each.error).decode() for each in outcomes], pa.string()
+        ),
         "trace": pa.array(traces, pa.string()),
     }
 
@@ -194,8 +194,11 @@ def json_line(value: object) -> bytes:
 
 
 def _json(value: object, indent: int | None = 2) -> bytes:
-    # A lone surrogate cannot be UTF-8, and its backslash form is also its JSON escape.
-    text = json.dumps(value, ensure_ascii=False, indent=indent) + "\n"
+    return _utf8(json.dumps(value, ensure_ascii=False, indent=indent) + "\n")
+
+
+def _utf8(text: str) -> bytes:
+    """A lone surrogate cannot be UTF-8, and its backslash form is also its JSON escape."""
     return text.encode(errors="backslashreplace")
 
 

@@ -16,6 +16,7 @@ from volcano_ray.errors import InputError, SampleError
 from volcano_ray.images import load_image
 
 ImageSource: TypeAlias = str | bytes | Image  # a path or URL as the row has it, or the content
+_LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,10 @@ def image_sources(value: Any) -> tuple[ImageSource, ...]:
             return ()
         case str() if not value.strip():
             raise InputError("the row's image is empty")
+        case str() if len(value) > _LONGEST_PATH and ":" not in value[:_LONGEST_PATH]:
+            raise InputError(
+                "the image is too long for a path. Base64 needs data:;base64, before it"
+            )
         case str():
             return (value.strip(),)
         case os.PathLike():

@@ -108,9 +108,19 @@ def move_files(local: str, location: str) -> None:
             os.replace(f"{local}/{name}", f"{path}/{name}")
 
 
+def entries(folder: str, *, recursive: bool = False) -> list[fs.FileInfo]:
+    """Empty if there is no such folder."""
+    filesystem, path = resolve(folder)
+    try:
+        return filesystem.get_file_info(
+            fs.FileSelector(path, allow_not_found=True, recursive=recursive)
+        )
+    except OSError as error:
+        raise InputError(f"cannot list {folder}: {error}") from error
+
+
 def list_files(folder: str, *, recursive: bool = False) -> list[str]:
     """Sorted names relative to `folder`, less hidden files and folders."""
-    filesystem, path = resolve(folder)
-    found = filesystem.get_file_info(fs.FileSelector(path, recursive=recursive))
-    names = (info.path[len(path) :].lstrip("/") for info in found if info.is_file)
+    start, found = len(resolve(folder)[1]), entries(folder, recursive=recursive)
+    names = (info.path[start:].lstrip("/") for info in found if info.is_file)
     return sorted(name for name in names if "/." not in f"/{name}")

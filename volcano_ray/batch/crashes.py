@@ -2,7 +2,8 @@
 
 Ray restarts a dead actor and sends its blocks again. Ray's key-value store outlives the actor, and
 counts the tries that began and never ended. A block that was in two crashes then runs with nothing
-beside it, and after a third, row by row.
+beside it, and after a third, row by row. A replica of `serve` dies apart from the actor, which
+then sends the block again itself.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import asyncio
 import hashlib
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from volcano_ray.errors import VolcanoError
 from volcano_ray.sample import Outcome, Sample
@@ -23,8 +24,12 @@ _ROW_BY_ROW_AFTER = 3
 _ROWS_THAT_BLAME_AN_IMAGE = 3
 _MOST_FATAL_IN_A_ROW = 16
 _MOST_FATAL_LOADS = 3
-FATAL_ROW = "this row killed its replica, also when it ran alone"
+_FATAL_ROW = "this row killed its replica, also when it ran alone"
 _FATAL_IMAGE = "every row that was tried with this image killed its replica"
+
+
+class ReplicaDied(Exception):
+    """In another process."""
 
 
 class CrashGuard:
@@ -43,6 +48,13 @@ class CrashGuard:
         self, block: bytes, samples: Sequence[Sample], answering: Answering
     ) -> list[Outcome]:
         name = hashlib.sha256(block).hexdigest()
+        while True:
+            with suppress(ReplicaDied):
+                return await self._attempt(name, samples, answering)
+
+    async def _attempt(
+        self, name: str, samples: Sequence[Sample], answering: Answering
+    ) -> list[Outcome]:
         crashes = self._crashes(name)
         async with self._turn(alone=crashes >= _ALONE_AFTER):
             # A suspect stays one: the next may kill the actor before Ray has taken this result.
@@ -61,7 +73,7 @@ class CrashGuard:
             is_the_image = fatal[sample.images] >= _ROWS_THAT_BLAME_AN_IMAGE
             if self._crashes(row := f"{block}/{index}"):
                 fatal[sample.images or index] += 1
-                outcomes.append(Outcome(error=FATAL_ROW))
+                outcomes.append(Outcome(error=_FATAL_ROW))
             elif is_the_image and sample.images not in harmless:
                 outcomes.append(Outcome(error=_FATAL_IMAGE))
             elif self._crashes("any row") >= _MOST_FATAL_IN_A_ROW:
@@ -97,9 +109,13 @@ class CrashGuard:
     def _trying(self, name: str, then: int = 0) -> Iterator[None]:
         from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
 
-        _internal_kv_put(name, str(self._crashes(name) + 1), namespace=self._job)
+        begun = self._crashes(name) + 1
+        _internal_kv_put(name, str(begun), namespace=self._job)
         try:
             yield
+        except ReplicaDied:
+            then = begun
+            raise
         finally:
             if then:
                 _internal_kv_put(name, str(then), namespace=self._job)

@@ -14,6 +14,8 @@ from volcano_ray.errors import VolcanoError
 if TYPE_CHECKING:
     from ray.data import Dataset
 
+_PATIENCE_SECONDS = 12 * 3600  # a download or one block may outlast Ray's own half hour
+
 
 def packed(value: object) -> pa.Table:
     return pa.table({"packed": pa.array([pickle.dumps(value)], pa.large_binary())})
@@ -29,6 +31,7 @@ def dataset_of(values: Iterable[object]) -> Dataset:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False  # they count blocks, and ours count rows
     context.print_on_execution_start = False
+    context.execution_no_progress_timeout_s = _PATIENCE_SECONDS
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     return ray.data.from_blocks([packed(value) for value in values])
 

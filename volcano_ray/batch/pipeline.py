@@ -32,7 +32,7 @@ def stream_reports(
     """Yields what has finished since the last time. What finished before a fault comes first."""
     paths = SharedPaths.among(pool.model, questions.paths())
     address, shelf = questions.locate, None
-    if questions.spool and questions.spool.size > _MOST_BYTES_IN_BLOCKS:
+    if questions.spool and questions.spool.mentioned_bytes > _MOST_BYTES_IN_BLOCKS:
         address, shelf = questions.address, Shelf(questions.spool.folder)
     blocks = dataset_of(grouping.blocks(samples, address, pool.block_rows))
     answered = pool.sized_for(len(samples)).map(blocks, RunWorker, paths, shelf)

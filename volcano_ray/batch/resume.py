@@ -41,7 +41,9 @@ def identify(task: str, model: ModelSettings | None, chosen: Mapping[str, Any]) 
 
 def describe(task: str, pool: Pool, questions: Questions) -> dict[str, Any]:
     rows = "".join(map(_row_digest, questions.samples))
-    return identify(task, pool.model, asdict(pool.method)) | {"rows": rows}
+    # Local images are compared by their content, so they may move. Others go by their folder.
+    inputs = {"rows": rows, "images": questions.distant_root()}
+    return identify(task, pool.model, asdict(pool.method)) | inputs
 
 
 def claim(
@@ -138,6 +140,8 @@ def _comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
     for key, revision in manifest["revisions"].items():
         name = "a folder" if os.path.isabs(settings[key]) else settings[key]
         settings[key] = f"{name} at revision {revision[:12]}"
+    if images := manifest.get("images"):
+        settings["images"] = images
     return {"task": manifest["task"], **settings}
 
 

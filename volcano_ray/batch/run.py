@@ -42,7 +42,9 @@ def run(
     source: Mapping[str, Any] | None = None,
     scorer: Scorer | None = None,
     before_answering: Callable[[], None] | None = None,
+    keeps_judged: bool = False,
 ) -> Finished:
+    """With `keeps_judged`, a whole run that has been judged since keeps its summary."""
     began = time.monotonic()
     connect(served)
     pool = served_pool(served, method) if served else plan_pool(model, method, replicas)
@@ -68,6 +70,8 @@ def run(
             _record_dtype(folder, manifest, reports[0])
             watcher.advance(len(done), (len(done) - resumed) / seconds)
         outcomes = [done[row] for row in range(len(samples))]
+        if keeps_judged and not pending and (judged := _judged_summary(folder)):
+            return Finished(outcomes, judged | {"resumed": resumed})
         folder.write_answers(samples, outcomes)
         counters: Counter[str] = Counter()
         for report in latest.values():
@@ -100,6 +104,11 @@ def run(
             summary |= scorer(outcomes, folder)
             folder.write_summary(summary)
     return Finished(outcomes, summary)
+
+
+def _judged_summary(folder: RunFolder) -> dict[str, Any] | None:
+    summary = folder.summary() if folder.read("summary.json") else {}
+    return summary if summary.get("judge") and not summary["failed"] else None
 
 
 def _record_dtype(folder: RunFolder, manifest: dict[str, Any], report: Report) -> None:

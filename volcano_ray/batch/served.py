@@ -7,7 +7,7 @@ import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from volcano_ray.batch.crashes import FATAL_ROW
+from volcano_ray.batch.crashes import ReplicaDied
 from volcano_ray.batch.grouping import image_key
 from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.errors import InputError, VolcanoError
@@ -15,7 +15,6 @@ from volcano_ray.sample import Outcome, Sample
 from volcano_ray.settings import MethodSettings, ModelSettings
 
 MODEL_DEPLOYMENT = "model"
-_MOST_DEATHS = 2
 _SECONDS_BETWEEN_CHECKS = 30
 _LONGEST_WAIT = 8.0
 
@@ -43,7 +42,6 @@ class ServedReplica:
 
         self._model: Any = serve.get_deployment_handle(MODEL_DEPLOYMENT, name)
         self._name, self._paths = name, paths
-        self._one_suspect_at_a_time = asyncio.Lock()
         self.settings = settings
 
     def counters(self) -> dict[str, int]:
@@ -52,22 +50,11 @@ class ServedReplica:
     async def answer_samples(
         self, samples: Sequence[Sample], settings: MethodSettings
     ) -> list[Outcome]:
-        """Rows that were in a replica as it died twice go on one by one."""
-        if outcomes := await self._try(samples, settings):
-            return outcomes
-        async with self._one_suspect_at_a_time:
-            alone = [await self._try([sample], settings) for sample in samples]
-        return [each[0] if each else Outcome(error=FATAL_ROW) for each in alone]
-
-    async def _try(
-        self, samples: Sequence[Sample], settings: MethodSettings
-    ) -> list[Outcome] | None:
         from ray.exceptions import RayActorError
         from ray.serve.exceptions import BackPressureError, RayServeException
 
-        model = self._model.options(session_id=image_key(samples[0]))
-        wait, deaths = 0.5, 0
-        while deaths < _MOST_DEATHS:
+        model, wait = self._model.options(session_id=image_key(samples[0])), 0.5
+        while True:
             try:
                 outcomes = await self._while_served(
                     model.answer_samples.remote(samples, settings, self._paths)
@@ -76,8 +63,8 @@ class ServedReplica:
                 outcomes = None
             except RayServeException as error:
                 raise VolcanoError(f"the pool {self._name!r} has stopped: {error}") from error
-            except RayActorError:
-                outcomes, deaths = None, deaths + 1
+            except RayActorError as error:
+                raise ReplicaDied from error
             if isinstance(outcomes, VolcanoError):
                 raise outcomes
             if outcomes is not None:
@@ -85,7 +72,6 @@ class ServedReplica:
                 return answered
             await asyncio.sleep(wait * random.uniform(0.5, 1))
             wait = min(2 * wait, _LONGEST_WAIT)
-        return None
 
     async def _while_served(self, response: Any) -> Any:
         """Serve would wait for ever for a replica of a service that has been deleted."""

@@ -99,8 +99,7 @@ class Build:
 
     def _saved(self, stage: str) -> dict[str, Any]:
         done: dict[str, Any] = {}
-        parts = f"{self.folder.location}/parts/{stage}"
-        for name in storage.list_files(parts) if storage.is_folder(parts) else ():
+        for name in storage.list_files(f"{self.folder.location}/parts/{stage}"):
             try:
                 done |= json.loads(self.folder.read(f"parts/{stage}/{name}") or "")
             except ValueError:  # cut short by a power failure; its units are made again

@@ -15,6 +15,8 @@ from volcano_ray.choices import mentioned
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.tables import read_rows
 
+Drop = Callable[[str, str], None]  # takes an id, and why it is left out
+
 _MOST_NAMED = 6
 MOST_COUNTED = 5  # COCO stops marking single objects in larger groups
 
@@ -60,7 +62,9 @@ class Statistics:
     def absent(self, photo: Photo) -> list[str]:
         """The commonest first. What a caption names may be there, though nobody marked it."""
         said = " ".join(photo.captions).lower()
-        there = {*photo.things, *mentioned(said, {c: c for c in self.categories if c in said})}
+        forms = {(c, f): f for c in self.categories for f in (c.lower(), phrases.plural(c.lower()))}
+        named = mentioned(said, {key: form for key, form in forms.items() if form in said})
+        there = {*photo.things, *(category for category, _ in named)}
         lacking = (name for name in self.categories if name not in there)
         return sorted(lacking, key=lambda name: -self.photos_with[name])
 
@@ -76,6 +80,8 @@ class Annotations:
         self._categories: dict[str, None] = {}
         files = [storage.absolute(location) for location in locations]
         for file in dict.fromkeys([*files, *filter(storage.exists, map(_captions_beside, files))]):
+            # Two files may mark the same objects, which must not count twice.
+            self._marked = {(p.file, name) for p in self._photos.values() for name, _ in p.boxes}
             for place, cells in read_rows(file, ()):
                 try:
                     self._add_line(cells) if "instances" in cells else self._add_coco(cells)
@@ -92,9 +98,7 @@ class Annotations:
     def find(self, image: str) -> Photo | None:
         return self._photos.get(_key(image))
 
-    def photos_in(
-        self, folder: str, limit: int | None, drop: Callable[[str, str], None]
-    ) -> dict[str, Photo]:
+    def photos_in(self, folder: str, limit: int | None, drop: Drop) -> dict[str, Photo]:
         """By file name, those that the folder holds and that have objects."""
         if not storage.is_folder(folder):
             raise InputError(f"{folder} is not a folder: give the photos with --images")
@@ -132,7 +136,7 @@ class Annotations:
             photo, image = images[each["image_id"]]
             if "caption" in each:
                 photo.captions.append(each["caption"].strip())
-            elif name := names[each["category_id"]]:
+            elif (name := names[each["category_id"]]) and (photo.file, name) not in self._marked:
                 x, y, width, height = map(float, each["bbox"])
                 sides = [float(image["width"]), float(image["height"])] * 2
                 corners = zip((x, y, x + width, y + height), sides, strict=True)
@@ -142,7 +146,8 @@ class Annotations:
     def _add_line(self, cells: dict[str, Any]) -> None:
         photo = self._photo(cells["image"])
         photo.captions += cells.get("captions", ())
-        photo.boxes += [(each["category"], each["bbox"]) for each in cells["instances"]]
+        boxes = ((each["category"], each["bbox"]) for each in cells["instances"])
+        photo.boxes += [box for box in boxes if (photo.file, box[0]) not in self._marked]
         self._categories |= dict.fromkeys(photo.things)
 
 

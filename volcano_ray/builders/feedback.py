@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -12,7 +12,7 @@ from volcano_ray import phrases
 from volcano_ray.batch.run import run
 from volcano_ray.batch.watcher import Watcher
 from volcano_ray.builders.build import building, digest
-from volcano_ray.builders.coco import Annotations
+from volcano_ray.builders.coco import Annotations, Drop
 from volcano_ray.builders.critiques import Attempt, Item, critique, gold_like
 from volcano_ray.builders.quiz import quizzes
 from volcano_ray.builders.sources import Sources
@@ -25,8 +25,6 @@ from volcano_ray.sample import Sample
 from volcano_ray.scoring.task import json_file
 from volcano_ray.settings import MethodSettings, ModelSettings
 from volcano_ray.stage_prompts import StagePrompts
-
-Drop = Callable[[str, str], None]
 
 
 def build_feedback(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -13,7 +13,7 @@ from volcano_ray import phrases, storage
 from volcano_ray.batch.watcher import Watcher
 from volcano_ray.builders import hallucinations
 from volcano_ray.builders.build import Maker, building, digest
-from volcano_ray.builders.coco import Annotations
+from volcano_ray.builders.coco import Annotations, Drop
 from volcano_ray.builders.quiz import quizzes
 from volcano_ray.builders.sources import Sources
 from volcano_ray.builders.teacher import Teacher
@@ -23,7 +23,6 @@ from volcano_ray.inputs.tables import keyed_rows
 from volcano_ray.scoring.task import json_file, need
 from volcano_ray.tasks.snowball import SETTINGS, conversations
 
-Drop = Callable[[str, str], None]
 Record = Mapping[str, Any]
 
 _WHO = "Who provided this image?"
@@ -62,6 +61,8 @@ def _from_gqa(sources: Sources, drop: Drop) -> dict[str, Any]:
     rows = list(islice(keyed_rows(storage.absolute(sources.data)), sources.limit))
     regions = {id: each for file in sources.annotations for id, each in read_regions(file).items()}
     files = sources.images and set(storage.list_files(sources.image_folder))
+    if sources.images and not files:
+        raise InputError(f"{sources.image_folder} holds no files: give the photos with --images")
     units = {}
     for id, row in rows:
         image, question, answer = map(str, need(row, "imageId", "question", "answer"))

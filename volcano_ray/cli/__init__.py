@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from volcano_ray.cli.commands import app
@@ -12,6 +13,7 @@ from volcano_ray.errors import InputError, VolcanoError
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 1 on failed rows or a fault, and 2 on wrong usage or input."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    warnings.filterwarnings("ignore", ".*decompression bomb")  # images.py has the limit
     try:
         app(args=arguments, prog_name="volcano-ray")
     except VolcanoError as error:

@@ -78,6 +78,7 @@ def evaluate(
         source=recorded(asdict(benchmark.sources)),
         scorer=score,
         before_answering=check,
+        keeps_judged=not judge,
     )
     if not json:
         scores.show_scores(finished.summary, benchmark.shares)

@@ -73,7 +73,7 @@ def explain(
     from volcano_ray.report.source import SavedRun
 
     if chat:
-        words = [word for word in tokens.split(",") if word.strip()]
+        words = [word.strip() for word in tokens.split(",") if word.strip()]
         model, method = chosen.model(), chosen.method(mode="volcano", max_new_tokens=256)
         stem = _stem(out and run_location(out, {}))
         found = explaining.explain_case(explaining.local_replica(model), chat, method, words)

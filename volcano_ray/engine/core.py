@@ -10,59 +10,20 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, InvalidStateError
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from concurrent.futures import Executor
+from functools import partial
 
-from volcano_ray.chat import Blend, Finish, Sampling
+from volcano_ray.chat import Finish
 from volcano_ray.engine.job import Job, Pick, Rank
+from volcano_ray.engine.orders import Ending, Order, Result, Work, deliver
 from volcano_ray.engine.runner import Runner
 from volcano_ray.engine.scheduler import Limits, Scheduler
 from volcano_ray.errors import SampleError, VolcanoError
 from volcano_ray.models.family import Family
-from volcano_ray.models.prompt import Prompt
 
 _REMEMBERED_RESULTS = 1024
 _FOLLOW_UP_SECONDS = 0.25
 _MOST_FAILURES_IN_A_ROW = 3
-
-
-class Work(NamedTuple):
-    """All that decides a result. Equal work is done once."""
-
-    keys: tuple[tuple[int, ...], ...]
-    sampling: Sampling
-    blend: Blend | None
-    priority: int
-
-
-class Result(NamedTuple):
-    picks: list[Pick]
-    finish: Finish
-
-
-@dataclass(eq=False)
-class Order:
-    work: Work
-    prompts: list[Prompt]
-    asked_at: float
-    on_pick: Callable[[Pick], None] | None
-    result: Future[Result] = field(default_factory=Future)
-    # Set once the caller has had its turn to make the request that follows from the result.
-    followed_up: threading.Event = field(default_factory=threading.Event)
-
-    def hear(self, picks: list[Pick]) -> None:
-        if self.on_pick:
-            for pick in picks:
-                self.on_pick(pick)
-
-    def settle(self, outcome: Result | BaseException) -> None:
-        with suppress(InvalidStateError):  # cancelled meanwhile
-            if isinstance(outcome, BaseException):
-                self.result.set_exception(outcome)
-            else:
-                self.result.set_result(outcome)
 
 
 class Core:
@@ -74,6 +35,7 @@ class Core:
         self._orders: dict[Job, list[Order]] = {}
         self._results: OrderedDict[Work, Result] = OrderedDict()
         self._answered: deque[tuple[int, threading.Event]] = deque()  # with the step of each
+        self._ended: list[Ending] = []  # not yet delivered
         self._failures_in_a_row = 0
         self._serials = itertools.count()
         self._lock = threading.Lock()  # guards the next two
@@ -111,11 +73,18 @@ class Core:
                 try:
                     action(order)
                 except Exception as error:
-                    order.settle(error)
+                    self._ended.append((order, error))
             try:
                 self._step()
             except Exception as error:  # out of memory, say: nobody may be left waiting
                 self._fail_step(error)
+            # Otherwise the callers' turn comes while the device is busy with the next step.
+            if not self.scheduler.running or not self.scheduler.grace_steps:
+                self._deliver(self.counters.steps)
+
+    def _deliver(self, step: int) -> None:
+        ended, self._ended = self._ended, []
+        self._answered.extend((step, event) for event in deliver(ended))
 
     def _fail_step(self, error: Exception) -> None:
         self._failures_in_a_row += 1
@@ -138,7 +107,7 @@ class Core:
         if known := self._results.get(work):
             self.counters.repeated_requests += 1
             order.hear(known.picks)
-            order.settle(known)
+            self._ended.append((order, known))
         elif job := self._jobs.get(work):
             self.counters.repeated_requests += 1
             order.hear(job.picks)
@@ -163,7 +132,7 @@ class Core:
             self._end(job, self._too_large(job))
         if not step.chunks:
             return
-        picks = iter(self.runner.run(step))
+        picks = iter(self.runner.run(step, partial(self._deliver, self.counters.steps)))
         self._failures_in_a_row = 0
         for job in step.picking:
             draft = job.contexts[0].draft
@@ -208,11 +177,9 @@ class Core:
         del self._jobs[orders[0].work]
         if isinstance(outcome, Result):
             self._results[orders[0].work] = outcome
-            self._answered.append((self.counters.steps, orders[-1].followed_up))
             if len(self._results) > _REMEMBERED_RESULTS:
                 self._results.popitem(last=False)
-        for order in orders:
-            order.settle(outcome)
+        self._ended.extend((order, outcome) for order in orders)
 
     def _too_large(self, job: Job) -> SampleError:
         return SampleError(

@@ -14,8 +14,9 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from volcano_ray.chat import Completion, Conversation, Image, Request, Token, before_stop
-from volcano_ray.engine.core import Core, Order, Work
+from volcano_ray.engine.core import Core
 from volcano_ray.engine.job import Pick
+from volcano_ray.engine.orders import Order, Work
 from volcano_ray.engine.runner import Runner
 from volcano_ray.engine.scheduler import Limits
 from volcano_ray.errors import InputError, TooLong
@@ -59,12 +60,11 @@ class Engine:
         )
         self.core.submit(order)
         try:
-            picks, finish = await asyncio.wrap_future(order.result)
+            picks, finish = await order.result
         except asyncio.CancelledError:
             self.core.cancel(order)
             raise
-        loop = asyncio.get_running_loop()
-        loop.call_soon(loop.call_soon, order.followed_up.set)  # after tasks that the caller starts
+        with_tokens = request.with_tokens or sampling.logprobs is not None
         text = self.family.codec.decode([pick.id for pick in picks])
         if finish == "stop":
             text = before_stop(text.lstrip(), sampling.stop)
@@ -73,7 +73,7 @@ class Engine:
             finish=finish,
             prompt_tokens=sum(len(prompt.keys) for prompt in prompts),
             new_tokens=len(picks),
-            tokens=tuple(map(self._token_reader(), picks)),
+            tokens=tuple(map(self._token_reader(), picks)) if with_tokens else (),
         )
 
     async def prompt(self, chat: Conversation) -> Prompt:

@@ -15,7 +15,7 @@ _ROUNDING = 2**-24  # float32's own, relative. In 16 bits, only a few tiny weigh
 
 
 def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
-    if fits_in_half(weight):  # half the bytes to read; inputs, products and sums stay float32
+    if _fits_in_half(weight):  # half the bytes to read; inputs, products and sums stay float32
         halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         widening = torch.ops.quantized.linear_dynamic_fp16.default
         return lambda rows: widening(rows, halved)
@@ -26,7 +26,7 @@ def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
     return partial(functional.linear, weight=weight, bias=bias)
 
 
-def fits_in_half(weight: Tensor) -> bool:
+def _fits_in_half(weight: Tensor) -> bool:
     """True of checkpoints that were saved in 16 bits, as nearly all are."""
     # torch plans to drop its quantised operators, this one among them.
     has_fbgemm = (

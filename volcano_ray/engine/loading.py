@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -68,14 +69,18 @@ def _load(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     shape, dtype, triton = family.shape, getattr(torch, settings.dtype), None
-    if use_triton:
-        from volcano_ray.engine.triton_kernels import TritonKernels
+    with ThreadPoolExecutor(1, "compiler") as beside:  # so that nobody waits for it after the load
+        if use_triton:
+            from volcano_ray.engine.triton_kernels import TritonKernels
 
-        triton = TritonKernels(shape, device)
-    vision = family.load_vision(weights, device, dtype)
-    if device.type == "cpu" and dtype == torch.float32:
+            triton = TritonKernels(shape, device)
+            compiling = beside.submit(triton.compile, dtype)
+        vision = family.load_vision(weights, device, dtype)
         tower.speed_up(vision.vision)
-    decoder = Decoder(shape, weights, triton or TorchKernels(shape, device), device, dtype)
+        decoder = Decoder(shape, weights, triton or TorchKernels(shape, device), device, dtype)
+    if triton and (failure := compiling.exception()):
+        logging.getLogger(__name__).warning("Using slower kernels. Triton failed: %s", failure)
+        triton, decoder.kernels = None, TorchKernels(shape, device)
     weights.check_all_taken()
     capacity = hardware.pool_tokens(settings.kv_bytes, shape, dtype, device)
     runner = Runner(decoder, vision, capacity, hardware.VISION_BATCH[device.type])

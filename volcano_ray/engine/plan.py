@@ -68,8 +68,8 @@ def plan(step: Step) -> Plan:
             slots.append(context.slots[start:stop])
             positions += range(start, stop)
             for position, tile in context.tiles:
-                first, end = max(start, position), min(stop, position + tile.length)
-                if first < end:
+                if start < position + tile.length and position < stop:
+                    first, end = max(start, position), min(stop, position + tile.length)
                     patches.append(Patch(row + first - start, tile, first - position, end - first))
                     ids[row + first - start : row + end - start] = [0] * (end - first)
     return Plan(
@@ -100,7 +100,7 @@ def _group(chunks: list[Chunk]) -> list[tuple[int, list[Chunk]]]:
     saved: dict[Node, int] = defaultdict(int)
     groups: dict[Node, list[tuple[int, list[Chunk]]]] = defaultdict(list)
     # Ties are broken by slot and not by address, so that a run repeats exactly.
-    for node in sorted(nodes, key=lambda n: (n.end, n.end and n.slots[0]), reverse=True):
+    for node in sorted(nodes, key=lambda n: (n.end, n.end and n.slots.item(0)), reverse=True):
         saved_here = (len(members[node]) - 1) * node.end
         if saved_here >= max(saved[node], _LEAST_SAVED_READS):
             saved[node], groups[node] = saved_here, [(node.end, members[node])]

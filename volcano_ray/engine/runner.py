@@ -32,11 +32,14 @@ class Runner:
         self._features: OrderedDict[int, Tensor] = OrderedDict()
 
     @torch.inference_mode()
-    def run(self, step: Step) -> list[Pick | Exception]:
+    def run(self, step: Step, meanwhile: Callable[[], None]) -> list[Pick | Exception]:
+        """Calls `meanwhile` as the long wait begins: on a GPU, once the kernels are launched."""
         packed = plan(step)
         self.counters.steps += 1
         self.counters.computed_tokens += len(packed.ids)
         self.counters.attended_keys += len(packed.key_slots)
+        if self.pool.is_cpu:
+            meanwhile()
         states = self.replay(packed)
         if states is None:
             wanted = torch.from_numpy(packed.logit_rows).to(self.pool.device)
@@ -44,7 +47,10 @@ class Runner:
             states = self.decoder.forward(
                 self.embed(packed.ids, packed.patches), self.pool, attend, wanted
             )
-        return pick_tokens(self.decoder.head(states), step.picks) if step.picking else []
+        logits = self.decoder.head(states) if step.picking else None
+        if not self.pool.is_cpu:
+            meanwhile()
+        return [] if logits is None else pick_tokens(logits, step.picks)
 
     def forget_images(self) -> None:
         self._features.clear()
@@ -52,9 +58,10 @@ class Runner:
     def embed(self, ids: np.ndarray, patches: list[Patch]) -> Tensor:
         hidden = self.decoder.embedding.index_select(0, torch.from_numpy(ids).to(self.pool.device))
         if patches:
-            self._encode_new_tiles(patches)
-            rows = np.concatenate([np.arange(p.row, p.row + p.length) for p in patches])
-            hidden[torch.from_numpy(rows)] = torch.cat(
+            ranges = [np.arange(p.row, p.row + p.length) for p in patches]
+            rows = torch.from_numpy(np.concatenate(ranges)).to(self.pool.device)
+            self._encode_new_tiles(patches)  # after that copy, which would wait for the tower
+            hidden[rows] = torch.cat(
                 [self._features[p.tile.key][p.offset : p.offset + p.length] for p in patches]
             )
             self.counters.image_tokens += len(rows)

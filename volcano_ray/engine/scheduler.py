@@ -88,8 +88,12 @@ class Scheduler:
         running = sorted(self.running, key=lambda job: job.rank)
         firsts = [*running[:1], *filter(None, [self._first_waiting()])]
         step.minus_priority = min((job.rank.minus_priority for job in firsts), default=0)
-        for job in running:
-            self._advance(job, step)
+        decoding = [job for job in running if job.unfilled == len(job.contexts)]
+        self._decode(decoding, step)
+        if len(decoding) < len(running):
+            for job in running:
+                if job.unfilled:
+                    self._advance(job, step)
         self._admit(step)
         self._add_drafts(step)
         return step
@@ -175,6 +179,16 @@ class Scheduler:
         is_new_prefix = 2 * cached < job.unfilled
         kept = self.tree.capacity * _KEPT_FOR_FOLLOW_UPS if is_new_prefix else 0
         return job.unfilled - held + _headroom(job) <= self.tree.available - promised - kept
+
+    def _decode(self, jobs: list[Job], step: Step) -> None:
+        """`_advance` for jobs with one token to run, which are most: all their slots at once."""
+        contexts = [context for job in jobs for context in job.contexts]
+        for context, slot in zip(contexts, self.tree.allocate(len(contexts)).tolist(), strict=True):
+            last = context.filled
+            context.slots[last], context.filled = slot, last + 1
+            step.chunks.append(Chunk(context, last, last + 1, context.node))
+        step.tokens += len(contexts)
+        step.picking += jobs
 
     def _advance(self, job: Job, step: Step) -> None:
         """Prefills what the step has room for. The contexts' last tokens all run in one step."""

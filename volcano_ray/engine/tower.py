@@ -1,4 +1,4 @@
-"""Faster parts for a frozen vision tower that runs in float32 on the CPU."""
+"""Faster parts for a frozen vision tower on the CPU."""
 
 from __future__ import annotations
 
@@ -7,22 +7,28 @@ import math
 import torch
 from torch import Tensor, nn
 
-from volcano_ray.engine.linear import fits_in_half, packed_linear
+from volcano_ray.engine.linear import packed_linear
 
 _SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def speed_up(module: nn.Module) -> None:
-    """In place."""
+    """In place. A tower on a GPU stays as it is."""
+    weight = next(module.parameters())
+    if weight.is_cpu:
+        _replace_parts(module, weight.dtype)
+
+
+def _replace_parts(module: nn.Module, dtype: torch.dtype) -> None:
     from transformers.activations import GELUTanh
 
     for name, child in module.named_children():
-        if isinstance(child, nn.Linear) and fits_in_half(child.weight):
+        if isinstance(child, nn.Linear):
             setattr(module, name, _Packed(child))
-        elif isinstance(child, GELUTanh):
+        elif isinstance(child, GELUTanh) and dtype == torch.float32:  # 16 bits would round more
             setattr(module, name, _Gelu())
         else:
-            speed_up(child)
+            _replace_parts(child, dtype)
 
 
 class _Packed(nn.Module):

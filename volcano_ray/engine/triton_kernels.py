@@ -39,6 +39,24 @@ class TritonKernels:
         self.few_queries = max(16, triton.next_power_of_2(self._group))
         self._many_queries = max(64, self.few_queries)
 
+    @torch.inference_mode()
+    def compile(self, dtype: torch.dtype) -> None:
+        """Launches every kernel once, on zeros."""
+        shape, device = self._shape, self._rotations.device
+        zeros = partial(torch.zeros, dtype=dtype, device=device)
+        first = torch.zeros(1, dtype=torch.int32, device=device)
+        block = first.new_tensor([[0, 1, 0, 1, 1]])
+        sizes = self.few_queries, self._many_queries
+        launches = [Launch(block, queries, own) for own in (False, True) for queries in sizes]
+        with torch.cuda.device_of(first):
+            for update in (None, zeros(1, shape.width)):
+                self.add_norm(zeros(1, shape.width), update, zeros(shape.width))
+            self.gate(zeros(1, 2 * shape.mlp_width))
+            self.attention_over(first, first, first, launches)(
+                zeros(1, shape.heads + 2 * shape.kv_heads, shape.head_size),
+                zeros(1, 2 * shape.kv_heads, shape.head_size),
+            )
+
     def linear(self, weight: Tensor) -> Linear:
         return partial(functional.linear, weight=weight)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from volcano_ray.errors import InputError, SampleError
 from volcano_ray.images import load_image
@@ -20,6 +21,8 @@ class Questions:
         self._places: dict[str, str] = {}
 
     def add(self, sample: Sample, place: str) -> None:
+        if isinstance(sample.id, str) and sample.id != sample.id.strip():
+            sample = replace(sample, id=sample.id.strip())
         if first := self._places.get(str(sample.id)):
             raise InputError(f"{place}: the id {sample.id!r} is already used at {first}")
         self._places[str(sample.id)] = place
@@ -40,6 +43,12 @@ class Questions:
         """Of the distinct images that are not embedded."""
         names = dict.fromkeys(i for s in self.samples for i in s.images if isinstance(i, str))
         return (self.address(name) for name in names if not self._is_embedded(name))
+
+    def distant_root(self) -> str | None:
+        """The folder of images, if it is used and this machine's disks do not hold it."""
+        root = self._image_root
+        is_distant = root and not os.path.isdir(root)
+        return root if is_distant and any(str(p).startswith(root) for p in self.paths()) else None
 
     def address(self, source: ImageSource) -> ImageSource:
         """A full path, a URL, or an embedded image's name in the spool."""

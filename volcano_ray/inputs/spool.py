@@ -21,7 +21,7 @@ class Spool:
         _remove_abandoned()
         self.folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX))
         self.names: set[str] = set()
-        self.size = 0  # in bytes
+        self.mentioned_bytes = 0  # an image counts for each of its rows
         handle = os.open(self.folder, os.O_RDONLY)
         with suppress(OSError):  # some network filesystems have no locks
             fcntl.flock(handle, fcntl.LOCK_EX)
@@ -38,7 +38,7 @@ class Spool:
                 said = f"cannot keep embedded images in {self.folder}: {error}. Set TMPDIR"
                 raise VolcanoError(f"{said} to a folder with more room.") from error
             self.names.add(name)
-            self.size += len(content)
+        self.mentioned_bytes += len(content)
         return name
 
 

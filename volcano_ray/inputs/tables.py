@@ -45,7 +45,9 @@ def read_rows(location: str, known: Collection[str], skip: Collection[str] = ())
         elif kind == ".xlsx":
             rows = _headed(_sheet(file))
         else:
-            rows = (_json if kind in _JSON else _delimited)(file)
+            rows = (
+                _json(file) if kind in _JSON else _delimited(file, "\t" if kind == ".tsv" else ",")
+            )
         for where, cells in rows:
             place = f"{location}, {where}"
             yield Row(place, _named(cells, spellings, place))
@@ -112,15 +114,15 @@ def _json(file: pa.NativeFile) -> _Rows:
         yield where, value.items()
 
 
-def _delimited(file: pa.NativeFile) -> _Rows:
+def _delimited(file: pa.NativeFile, usual: str) -> _Rows:
     csv.field_size_limit(2**31 - 1)  # a cell may hold a data URL
     text, start = _text(file), []
     for each in text:
         start.append(each)
         if re.search(r"\w", each):
             break
-    delimiter = max(",\t;|", key="".join(start[-1:]).count)
-    reader = csv.reader(chain(start, text), delimiter=delimiter, strict=True)
+    delimiter = max(f"{usual},\t;|", key="".join(start[-1:]).count)
+    reader = csv.reader(chain(start, text), delimiter=delimiter, skipinitialspace=True, strict=True)
 
     def lines() -> Iterator[tuple[str, list[str]]]:
         line = 1
@@ -161,7 +163,8 @@ def _headed(lines: Iterable[tuple[str, list[str]]], advice: str = "") -> _Rows:
                 f"{where} has {len(cells)} cells and the header has {len(header)}. "
                 f"The header must come first{advice}."
             )
-        padded = enumerate(zip(header, cells + [""] * len(header), strict=False), 1)
+        filled = [cell if cell.strip() else "" for cell in cells] + [""] * len(header)
+        padded = enumerate(zip(header, filled, strict=False), 1)
         yield where, [(h or f"column_{n}", cell) for n, (h, cell) in padded if h or cell]
 
 

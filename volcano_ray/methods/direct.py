@@ -24,7 +24,7 @@ def request(
         top_p=settings.top_p,
         seed=derive_seed(settings.seed, contexts[0]) if settings.temperature else 0,
     )
-    return Request(contexts, sampling, blend, stage)
+    return Request(contexts, sampling, blend, stage, with_tokens=blend is not None)
 
 
 async def direct(model: Generator, chat: Conversation, settings: MethodSettings) -> Answer:

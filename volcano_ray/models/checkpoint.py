@@ -12,6 +12,8 @@ from volcano_ray.models.repository import WEIGHT_FILES, Repository, read_json
 from volcano_ray.models.weights import Weights
 from volcano_ray.settings import ModelSettings
 
+_ALTERING = ("pissa", "olora", "corda", "loftq")
+
 _LLAMA_KEYS = (
     "attention_bias",
     "head_dim",
@@ -96,7 +98,11 @@ def _base(model: Repository, settings: ModelSettings, why: str) -> Repository:
 def _with_adapter(
     model: Repository, adapter: dict[str, Any], settings: ModelSettings
 ) -> Checkpoint:
-    if adapter.get("peft_type", "LORA") != "LORA" or adapter.get("use_dora"):
+    # These have ordinary tensors, but were trained on an altered base or cannot be merged.
+    is_variant = str(adapter.get("init_lora_weights")).startswith(_ALTERING) or any(
+        map(adapter.get, ("use_dora", "alora_invocation_tokens"))
+    )
+    if adapter.get("peft_type", "LORA") != "LORA" or is_variant:
         raise unsupported(f"{model.name}, an adapter other than plain LoRA,")
     config = model.json("config.json") or {}
     if "mm_vision_tower" in config:

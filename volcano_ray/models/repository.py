@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from volcano_ray.errors import InputError
+from volcano_ray.errors import InputError, VolcanoError
 
 WEIGHT_FILES = (
     "model.safetensors.index.json",
@@ -18,7 +18,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
 )
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_NAME = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?")
 _MODEL_FILES = (".json", ".model", ".bin", ".safetensors")
 
 
@@ -125,6 +125,8 @@ class Repository:
                 f"{self.name} is not a folder, and the hub does not give it (HTTP "
                 f"{error.response.status_code}). Check the name; a gated model needs HF_TOKEN."
             ) from error
+        except OSError as error:
+            raise VolcanoError(f"cannot download {name} of {self.name}: {error}") from error
         return None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -12,11 +13,14 @@ from tokenizers.decoders import DecodeStream
 from volcano_ray.errors import InputError
 from volcano_ray.models.repository import Repository
 
+_KEPT_TEXTS, _LONGEST_KEPT = 2048, 1024
+
 
 class TextCodec:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._full = tokenizer
         self._plain = self.without_leading_marker(added_tokens=[])
+        self._encode_again = lru_cache(_KEPT_TEXTS)(partial(_encode, self._plain))
 
     def without_leading_marker(self, **changes: Any) -> Tokenizer:
         spec = json.loads(self._full.to_str())
@@ -47,7 +51,8 @@ class TextCodec:
 
     def encode(self, text: str) -> list[int]:
         """Adds nothing, not even SentencePiece's leading marker: write a space for that."""
-        return self._plain.encode(text).ids
+        is_short = len(text) <= _LONGEST_KEPT  # the system prompt comes with every request
+        return list(self._encode_again(text)) if is_short else _encode(self._plain, text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._full.decode(ids, skip_special_tokens=True)
@@ -71,6 +76,10 @@ class TextCodec:
                 return "\N{REPLACEMENT CHARACTER}"
 
         return step
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer.encode(text).ids
 
 
 def _without_leading_marker(stage: Any) -> Any:

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 STAGES = ("initial answer", "feedback")
 _SALIENT_TOKENS = 3
 _SMALL_WORDS = {"a", "an", "and", "are", "in", "is", "of", "the"}  # their maps explain little
-_SATURATION = 0.995  # the quantile at which colours end
+_OF_ONE_MODEL = "revision endpoint model_base vision_tower template aspect tiles".split()
+SATURATION = 0.995  # the quantile at which colours end
 Trace = Mapping[str, Any]
 
 
@@ -55,7 +56,7 @@ class Explanation:
     @property
     def top(self) -> float:
         """One scale for both stages, so that their colours can be compared."""
-        return float(np.quantile([panel.overall for panel in self.panels], _SATURATION)) or 1.0
+        return float(np.quantile([panel.overall for panel in self.panels], SATURATION)) or 1.0
 
     def figures(self) -> dict[str, Any]:
         stages = {p.name: {"amount": p.amount, "coverage": p.coverage} for p in self.panels}
@@ -108,7 +109,8 @@ def explain_run(
     settings = run.summary["settings"] | {
         "prompts": StagePrompts(**run.summary["settings"]["prompts"])
     }
-    settings |= {"revision": None} if "model" in changes else {}
+    if "model" in changes:
+        settings = {key: value for key, value in settings.items() if key not in _OF_ONE_MODEL}
     model, method = split_settings(settings | dict(changes), ModelSettings, MethodSettings)
     questions, replica = run.questions(source), local_replica(model)
     samples = {str(sample.id): sample for sample in questions.samples}

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from volcano_ray import pages
 from volcano_ray.report.attention import SIDE
-from volcano_ray.report.explain import Explanation, Panel
+from volcano_ray.report.explain import SATURATION, Explanation, Panel
 
 _COLOURS = colormaps["inferno"]
 _OPACITY = 0.62  # of a map over a photo
@@ -87,7 +87,7 @@ def _maps(panel: Panel, top: float) -> list[tuple[str, np.ndarray, float]]:
 
 
 def _own_top(values: np.ndarray) -> float:
-    return float(np.quantile(values, 0.995)) or 1.0
+    return float(np.quantile(values, SATURATION)) or 1.0
 
 
 def _short(text: str, width: int) -> str:

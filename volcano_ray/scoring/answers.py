@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from volcano_ray.scoring.task import Answers, Id, Task
 
 Outcomes = Mapping[Id, Outcome]
 ONLY = ""  # the name of the one variant of a run with no sweep
+_LIKE_A_PREDICTION = re.compile(r"(?i)pred(iction)?|response|output|(model|generated)_answer")
 
 
 class Joined(NamedTuple):
@@ -126,6 +128,11 @@ def _join(
         column = next((name for name in columns if name in row.cells), None)
         if column is None:
             raise InputError(f"{row.place} has no `{columns[0]}`")
+        if column == "answer" and "trace" not in row.cells and (rivals := _rivals(row)):
+            raise InputError(
+                f"{row.place} has both `answer` and `{rivals[0]}`. Name the model's answers "
+                "`answer`, and remove the other column."
+            )
         text = None if row.cells[column] is None else str(row.cells[column])
         trace = row.cells.get("trace")
         found = [id for id in named if id in by_id]
@@ -136,6 +143,12 @@ def _join(
         elif found and outcomes[found[0]].answer != text:
             raise InputError(f"{row.place}: a second, different answer to {found[0]}")
     return outcomes, unmatched
+
+
+def _rivals(row: Row) -> list[str]:
+    """Columns beside which `answer` may be the data set's own."""
+    names = [name for name in row.cells if _LIKE_A_PREDICTION.fullmatch(name)]
+    return names + ["text"] * (row.cells.keys() >= {"question", "text"})
 
 
 def _own_id(row: Row, variant: str, by_id: Mapping[Id, Sample]) -> str:

@@ -62,7 +62,7 @@ def evaluate(
         return grader(dict(items)) if grader else {}
 
     def verdicts(answers: Answers) -> Verdicts:
-        return judge_once(tuple(answers.items())) if grader else {}
+        return judge_once(tuple(answers.items()))
 
     @cache
     def score_once(items: tuple[tuple[Id, str | None], ...]) -> list[Unit]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from volcano_ray.errors import InputError, SampleError
+from volcano_ray.inputs.tables import read_text
 from volcano_ray.sample import Sample
 from volcano_ray.saved_replies import OPENAI_ENDPOINT, TEMPERATURES, SavedReplies, quoted
 from volcano_ray.scoring.statistics import Unit
@@ -136,8 +137,5 @@ def last_grade(reply: str, label: str, most: float) -> float | None:
 
 
 def _read_template(path: Path, task: Task) -> str:
-    try:
-        text = path.read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the judge's prompt in {path}: {error}") from error
+    text = read_text(str(path)).replace("\r\n", "\n")
     return text if _PLACEHOLDER.search(text) else text.rstrip("\n") + task.official_ending

@@ -16,7 +16,7 @@ class Gate:
     """Holds only the key's hash, since Ray stores a deployment's arguments."""
 
     def __init__(self, key: str | None) -> None:
-        self._digest = _digest(key) if key else None
+        self._digest = _digest(key) if key and key.strip() else None
 
     def admit(self, request: Request) -> None:
         if self._digest:

@@ -32,6 +32,8 @@ _NEUTRAL: dict[str, Any] = {
     "tool_calls": [],
     "annotations": [],
     "detail": "auto",
+    "service_tier": "auto",
+    "include_obfuscation": False,
 }
 _METHOD_FIELDS = "temperature top_p seed beta alpha max_rounds decide noise_step contrast".split()
 
@@ -109,7 +111,11 @@ class ChatRequest(_Strict):
     stop: Annotated[list[_Stop], Field(max_length=4)] | _Stop = []
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    user: str | None = None  # names the caller, and has no effect on an answer anywhere
+    # These four label a call, and have no effect on an answer anywhere.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, str] | None = None
     beta: float | None = Field(None, ge=0, le=1000)
     alpha: float | None = Field(None, ge=0, le=1)
     max_rounds: int | None = Field(None, ge=0, le=MAX_ROUNDS)

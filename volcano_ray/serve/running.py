@@ -79,9 +79,7 @@ def _check_free(host: str, port: int) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
     except OSError as error:
-        raise InputError(
-            f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}"
-        ) from error
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
 
 
 def _cause(failure: str) -> VolcanoError:

@@ -12,13 +12,14 @@ from typing import Any
 from volcano_ray import storage
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.inputs.tables import Row, read_rows, read_text
+from volcano_ray.inputs.tables import Row, read_rows, read_text, suffix
 from volcano_ray.sample import Sample
 from volcano_ray.scoring.objects import ObjectFinder
 from volcano_ray.scoring.statistics import Totals, Unit, ratio
 from volcano_ray.scoring.task import Answers, Id, Sources, Task, Verdicts, json_lines, need
 
 QUESTION = "Please describe this image in detail."
+_PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png")
 
 
 class Chair(Task):
@@ -57,12 +58,11 @@ class Chair(Task):
         folder = self.image_folder(file)
         names = {id: id for id in self._objects}
         if with_images:
-            files = storage.list_files(folder) if storage.is_folder(folder) else []
-            found = {
-                _image_id(name): name
-                for name in files
-                if name.lower().endswith((".jpg", ".jpeg", ".png"))
-            }
+            photos = (n for n in storage.list_files(folder) if suffix(n) in _PHOTO_SUFFIXES)
+            found: dict[str, str] = {}
+            for name in photos:
+                if (id := _image_id(name)) in names:
+                    _claim(found, id, name, folder)
             names = {id: found[id] for id in names if id in found}
             if not names:
                 raise InputError(f"{folder} holds none of the annotated photos: give --images")
@@ -107,7 +107,8 @@ class Chair(Task):
         }
 
     def export(self, samples: Sequence[Sample], answers: Answers) -> dict[str, bytes]:
-        rows = ({"image_id": int(s.id), "caption": answers.get(s.id) or ""} for s in samples)
+        ids = {s.id: int(s.id) if str(s.id).isdecimal() else s.id for s in samples}
+        rows = ({"image_id": ids[id], "caption": answers.get(id) or ""} for id in ids)
         return {"captions.jsonl": json_lines(rows)}
 
     def _counts(self, finder: ObjectFinder, id: str, caption: str) -> dict[str, float]:
@@ -128,8 +129,10 @@ class Chair(Task):
         for place, cells in read_rows(file, ()):
             try:
                 if "annotations" not in cells:
-                    for id, objects in cells.items():
-                        self._objects[_image_id(id)].update(objects)
+                    named: dict[str, str] = {}
+                    for name, objects in cells.items():
+                        _claim(named, _image_id(name), name, place)
+                        self._objects[_image_id(name)].update(objects)
                     continue
                 is_coco = True
                 names = {each["id"]: each["name"] for each in cells.get("categories", ())}
@@ -145,6 +148,14 @@ class Chair(Task):
                     f"{place} is neither COCO annotations nor a map to objects"
                 ) from error
         return is_coco
+
+
+def _claim(names: dict[str, str], id: str, name: str, place: str) -> None:
+    if names.setdefault(id, name) != name:
+        raise InputError(
+            f"{place}: {names[id]} and {name} are both image {id}, since a photo goes by the "
+            "number that ends its name. Rename one."
+        )
 
 
 def _image_id(name: str) -> str:

@@ -54,6 +54,8 @@ alone, or with Z if the answer means none of them."""
         )
         rows = list(read_rows(file, _COLUMNS))
         images = {str(*need(row, "index")): row.cells.get("image") or "" for row in rows}
+        if not all(isinstance(image, str) for image in images.values()):
+            raise InputError(f"{file}: `image` must be base64 text, as in the published TSV")
         kept = set(islice(dict.fromkeys(map(_question_of, rows)), self.sources.limit))
         questions = Questions("")
         for row in (row for row in rows if _question_of(row) in kept):
@@ -150,10 +152,11 @@ alone, or with Z if the answer means none of them."""
         names = [name for name in samples[0].columns if name not in ("image", "g_index", "index")]
         book, file = Workbook(), io.BytesIO()
         sheet = book.worksheets[0]
-        sheet.append(["index", *("answer" if n == "label" else n for n in names), "prediction"])
-        for number, sample in enumerate(samples, 2):
-            sheet.cell(number, 1, int(sample.id))
-            texts = [*(sample.columns.get(name) for name in names), answers.get(sample.id)]
+        rows: dict[str, list[Any]]
+        rows = {"index": [*("answer" if n == "label" else n for n in names), "prediction"]}
+        rows |= {str(s.id): [*map(s.columns.get, names), answers.get(s.id)] for s in samples}
+        for number, (index, texts) in enumerate(rows.items(), 1):
+            sheet.cell(number, 1, index if number == 1 else int(index))
             for column, text in enumerate(texts, 2):
                 if text:
                     cell = sheet.cell(number, column, ILLEGAL_CHARACTERS_RE.sub(" ", text))

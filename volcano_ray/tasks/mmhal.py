@@ -67,7 +67,7 @@ Explain briefly, and end with a line of the form "Rating: N"."""
         return questions
 
     def identify(self, samples: Sequence[Sample], rows: Sequence[Row]) -> Iterator[list[Id]]:
-        return ([str(*need(row, "image_id"))] for row in rows)
+        return ([str(*need(row, "image_id")).strip()] for row in rows)
 
     def judge_fields(self, sample: Sample, answer: str) -> dict[str, str]:
         row = sample.columns

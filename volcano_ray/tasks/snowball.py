@@ -63,14 +63,16 @@ class Snowball(Task):
         rows = list(read_rows(storage.absolute(annotations), ())) if has_rows else []
         from_files = (case for file in files for case in self._from_utterances(file))
         cases = from_files if files else self._from_annotations(rows)
-        types = {row.cells.get("sample_id"): row.cells.get("hallucination_type") for row in rows}
+        types = {
+            str(row.cells.get("sample_id")): row.cells.get("hallucination_type") for row in rows
+        }
         questions = Questions(self.image_folder(f"{folder}/"))
         settings = self._chosen("settings", list(SETTINGS.values()))
         prompts = self._chosen("question_prompts", [*_PROMPTS, "choice"])
         for place, row, columns in cases:  # flip rates need the clean setting too
             if columns["setting"] in (*settings, "clean") and columns["prompt"] in prompts:
                 columns |= {"image": row["image"], "question": row["question"]}
-                columns["type"] = types.get(columns["sample_id"])
+                columns["type"] = types.get(str(columns["sample_id"]))
                 id = _id(columns["setting"], columns["prompt"], columns["sample_id"])
                 questions.add(replace(Sample.from_row(id, row), columns=columns), place)
         found = {sample.columns["setting"] for sample in questions.samples}
@@ -222,7 +224,7 @@ def _case(place: str, values: tuple[str, ...], image: str, turns: list[tuple[str
     names = ("sample_id", "setting", "prompt", "label", "false_label")
     file = image if os.path.splitext(str(image))[1] else f"{image}.jpg"
     row = {"image": file, "history": history, "question": turns[-1][1]}
-    return place, row, dict(zip(names, values, strict=True))
+    return place, row, dict(zip(names, (values[0], *map(str, values[1:])), strict=True))
 
 
 def _id(setting: str, prompt: str, sample_id: str) -> str:

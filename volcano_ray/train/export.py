@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import shutil
 import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -22,6 +24,7 @@ from volcano_ray.train.recipe import Recipe
 from volcano_ray.train.student import lora_config
 
 _VOCABULARY_STEP = 64
+_STAGING = ".export-"
 
 
 def check_exportable(family: Family) -> None:
@@ -72,7 +75,9 @@ def export(
         suppress_tokens=list(range(family.shape.vocabulary, config.text_config.vocab_size)) or None,
     )
     # Beside a local folder's other files, where there is room for it.
-    with tempfile.TemporaryDirectory(prefix=".", dir=None if "://" in out else out) as folder:
+    for abandoned in Path(out).glob(f"{_STAGING}*"):
+        shutil.rmtree(abandoned)
+    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=None if "://" in out else out) as folder:
         model.save_pretrained(folder, max_shard_size="5GB")
         processor.save_pretrained(folder)
         storage.move_files(folder, out)

@@ -134,8 +134,7 @@ def _prepare(
 
 
 def _has_checkpoint(folder: RunFolder) -> bool:
-    saved = f"{folder.location}/{CHECKPOINTS}"
-    names = storage.list_files(saved, recursive=True) if storage.is_folder(saved) else []
+    names = storage.list_files(f"{folder.location}/{CHECKPOINTS}", recursive=True)
     return any(name.endswith(".pt") for name in names)
 
 

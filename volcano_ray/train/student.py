@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers import LlamaModel
 from transformers.initialization import no_init_weights
 
-from volcano_ray.engine.linear import pack_linear_layers
+from volcano_ray.engine.tower import speed_up
 from volcano_ray.models.family import Family, Vision
 from volcano_ray.models.weights import Weights
 from volcano_ray.train.packing import Pack
@@ -26,7 +26,7 @@ class Tower:
     """Every worker has the whole of it, outside ZeRO, so one with no image need not run it."""
 
     def __init__(self, vision: Vision) -> None:
-        pack_linear_layers(vision.vision)
+        speed_up(vision.vision)
         self._vision = vision
         self._like = next(vision.vision.parameters())
         self._width = vision.projector[0].in_features

@@ -40,6 +40,11 @@ class Assignment:
             raise
         except VolcanoError as error:  # Ray Train would try again, to no purpose
             self.events.put(error)
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":  # torch's, which is not imported here
+                raise
+            advice = "use --lora, --offload, more --workers or fewer --pack-tokens"
+            self.events.put(VolcanoError(f"a GPU ran out of memory: {advice}"))
 
     def _train(self) -> None:
         self.feed.keys.install()

@@ -49,6 +49,7 @@ class ShardedStudent:
             lr_scheduler=get_cosine_schedule_with_warmup(optimiser, warm_up, steps),
             config=config,
         )[0]
+        self._engine.optimizer.loss_scaler.raise_error_at_min_scale = False  # `step` says more
 
     def step(self, packs: Sequence[Pack]) -> dict[str, float]:
         """Learns from this worker's part of a global batch, whose mean loss it gives."""

@@ -113,14 +113,17 @@ def _normalised(cells: dict[str, Any], split: str, number: int, place: str) -> d
     label = cells.get("label", cells.get("answer"))
     if label is not None and (label := str(label).strip().lower()) not in ("yes", "no"):
         raise InputError(f"{place}: the label must be yes or no, not {label!r}")
-    question_id = cells.get("question_id", number)
+    question_id, category = (
+        cells.get("question_id", number),
+        str(cells.get("category") or "").strip(),
+    )
     with suppress(TypeError, ValueError):
         question_id = int(question_id)
-        if cells.get("category") in SPLITS:
+        if category in SPLITS:
             question_id %= LLAVA_ID_STEP
     embedded = image.get("bytes") if isinstance(image, dict) else image
     return {
-        "category": str(cells.get("category") or split),
+        "category": category or split,
         "question_id": question_id,
         "image": name.strip(),
         "question": question.replace(SHORT_ANSWER, "").strip(),

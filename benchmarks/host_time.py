@@ -1,0 +1,86 @@
+"""How long a GPU would wait for the engine's Python. The GPU is simulated, by sleeping.
+
+    python benchmarks/host_time.py pope-loop --photos 500
+
+Prompts have the 7B model's lengths, steps a GPU's size, and the pool an H100's. Each step sleeps
+for as long as a perfect H100 would take. Tokens are random, and kernel launches are left out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, cast
+
+import questions
+import synthetic
+import workloads
+
+from volcano_ray.engine.counters import Counters
+from volcano_ray.engine.engine import Engine
+from volcano_ray.engine.hardware import TRITON_LIMITS
+from volcano_ray.engine.job import Pick
+from volcano_ray.engine.plan import plan
+from volcano_ray.engine.scheduler import Step
+from volcano_ray.models.checkpoint import open_checkpoint
+from volcano_ray.models.families import family_of
+from volcano_ray.settings import ModelSettings
+
+# At 798 TFLOP/s and 3 TB/s.
+_TOKEN_SECONDS, _WEIGHTS_SECONDS, _KEY_SECONDS = 13e9 / 798e12, 13.5e9 / 3e12, 2**19 / 3e12
+
+
+class SleepingRunner:
+    capacity = 110_000
+
+    def __init__(self) -> None:
+        self.counters, self._draw = Counters(), random.Random(0)
+        self.seconds = 0.0
+
+    def run(self, step: Step, meanwhile: Callable[[], None]) -> list[Pick]:
+        packed = plan(step)
+        self.counters.steps += 1
+        self.counters.computed_tokens += len(packed.ids)
+        products = max(_WEIGHTS_SECONDS, len(packed.ids) * _TOKEN_SECONDS)
+        self.seconds += (seconds := products + len(packed.key_slots) * _KEY_SECONDS)
+        due = time.perf_counter() + seconds
+        meanwhile()
+        time.sleep(max(0, due - time.perf_counter()))
+        return list(map(Pick, self._draw.choices(range(1000, 32000), k=len(step.picks))))
+
+
+def measure(name: str, photos: int, scratch: Path) -> dict[str, float]:
+    (config := synthetic.config("7b")).save_pretrained(scratch)
+    synthetic.write_processor(scratch, config)
+    settings, runner = ModelSettings(model=str(scratch)), SleepingRunner()
+    family, thread = family_of(open_checkpoint(settings), settings), ThreadPoolExecutor(1)
+    engine = Engine(family, cast(Any, runner), TRITON_LIMITS, thread)
+    asked = questions.for_photos(name, questions.generate_photos(scratch, photos))
+    gc.freeze()
+    began = time.thread_time()
+    timing = workloads.run(workloads.Workload(name, asked), engine)
+    return {
+        "questions": len(asked),
+        "steps": runner.counters.steps,
+        "computed_tokens": runner.counters.computed_tokens,
+        "simulated_gpu_seconds": runner.seconds,
+        "waiting_seconds": timing.seconds - runner.seconds,
+        "callers_thread_seconds": time.thread_time() - began,
+        "engine_thread_seconds": thread.submit(time.thread_time).result(),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=workloads.LENGTHS)
+    parser.add_argument("--photos", type=int, default=500)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps(measure(arguments.workload, arguments.photos, Path(folder)), indent=2))
