@@ -19,6 +19,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import command_line
 import PIL.Image
 import psutil
 import synthetic
@@ -51,18 +52,11 @@ def measure(count: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         file, model = write_rows(folder, count), synthetic.save_toy(folder / "model")
-        command = [sys.executable, "-m", "volcano_ray", "run", file, "--model", model]
-        command += [
-            "--out",
-            folder / "out",
-            "--max-new-tokens",
-            "2",
-            "--threads",
-            "1",
-            "--replicas",
-            "1",
-        ]
-        began, driver, peak = time.monotonic(), psutil.Popen(command), 0
+        command = command_line.command(
+            *("run", file, "--model", model, "--out", folder / "out"),
+            *("--max-new-tokens", 2, "--threads", 1, "--replicas", 1),
+        )
+        began, driver, peak = time.monotonic(), psutil.Popen(command, stdout=sys.stderr), 0
         while driver.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, driver.memory_info().rss)

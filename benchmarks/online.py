@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import command_line
 import numpy as np
 import psutil
 import questions
@@ -30,7 +31,7 @@ from volcano_ray import Conversation, MethodSettings, Replica, Turn
 from volcano_ray.images import load_image
 
 CLIENTS, PHOTOS, NEW_TOKENS = 64, 8, 64
-COMMAND = [sys.executable, "-m", "volcano_ray"]
+COMMAND = command_line.command()
 # Takes a photo, a question, a token limit and whether to leave. Gives the tokens of a whole answer.
 Client = Callable[[Path, str, int, bool], Awaitable[int]]
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 import argparse
 import json
 import re
-import subprocess
-import sys
 from collections.abc import Iterator, Mapping
 from itertools import cycle
 from pathlib import Path
 from typing import Any
+
+import command_line
 
 from volcano_ray.inputs.built_in import false_history
 from volcano_ray.methods import METHODS
@@ -23,8 +23,7 @@ WPI_SAMPLES, WPI_PHOTOS, CHAIR_PHOTOS = 48, 12, 30
 
 
 def evaluate(task: str, out: Path, *flags: object) -> dict[str, Any]:
-    command = [sys.executable, "-m", "volcano_ray", "eval", task, "--out", out, "--json", *flags]
-    return json.loads(subprocess.check_output(list(map(str, command))))
+    return command_line.summary("eval", task, "--out", out, *flags)
 
 
 def cells(values: Mapping[str, float], intervals: Mapping[str, Any], *names: str) -> str:

@@ -8,12 +8,12 @@ from __future__ import annotations
 import argparse
 import asyncio
 import json
-import subprocess
-import sys
 import tempfile
 import time
 from multiprocessing import get_context
 from statistics import median
+
+import command_line
 
 from volcano_ray import MethodSettings, Replica
 from volcano_ray.tasks.pope import Pope
@@ -32,10 +32,9 @@ def bare_seconds(data: str, images: str, model: str | None) -> float:
 
 def ray_timings(data: str, images: str, model: str | None) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "volcano_ray", "eval", "pope", "--replicas", "1", "--json"]
-        command += ["--data", data, "--images", images, "--out", out]
-        printed = subprocess.check_output(command + (["--model", model] if model else []))
-    return json.loads(printed)["timings"]
+        flags = ["--data", data, "--images", images, "--out", out, "--replicas", 1]
+        flags += ["--model", model] if model else []
+        return command_line.summary("eval", "pope", *flags)["timings"]
 
 
 if __name__ == "__main__":

@@ -10,12 +10,11 @@ from __future__ import annotations
 
 import argparse
 import json
-import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
+import command_line
 import loop_scores
 
 from volcano_ray.settings import CPU_MODEL
@@ -26,11 +25,6 @@ RECIPES = {
     "lora": ("", ("--lora", "--lora-rank", 32, "--learning-rate", 5e-4, "--batch-size", 16)),
     "full": ("feedback.json", ("--learning-rate", 1e-4, "--batch-size", 16, "--limit", 640)),
 }
-
-
-def volcano_ray(*arguments: object) -> dict[str, Any]:
-    command = [sys.executable, "-m", "volcano_ray", *map(str, arguments), "--json"]
-    return json.loads(subprocess.check_output(command))
 
 
 def write_splits(data: Path, out: Path) -> None:
@@ -59,11 +53,11 @@ def main(data: Path, out: Path, recipes: list[str]) -> dict[str, Any]:
 
     def build(kind: str, split: str, *flags: object) -> dict[str, Any]:
         sources = "--data", out / f"instances_{split}.json", "--images", photos
-        return volcano_ray("build", kind, *sources, "--out", out / split, *flags)["built"]
+        return command_line.summary("build", kind, *sources, "--out", out / split, *flags)["built"]
 
     def train(name: str, records: Path, recipe: str) -> dict[str, Any]:
         flags = "--model", CPU_MODEL, "--images", photos, "--no-gradient-checkpointing"
-        summary = volcano_ray(
+        summary = command_line.summary(
             "train", "--data", records, "--out", out / name, *flags, *RECIPES[recipe][1]
         )
         return {key: summary[key] for key in ("samples", "steps", "metrics", "timings")}

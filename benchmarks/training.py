@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import command_line
 
 from volcano_ray.images import decode, load_image
 from volcano_ray.inputs.conversations import read_conversations
@@ -26,10 +26,10 @@ _TRAINER_S_MICRO_BATCH = 8
 
 def ours(data: str, photos: str, batch: int, steps: int) -> float:
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "volcano_ray", "train", "--model", CPU_MODEL, "--out", out]
-        command += ["--data", data, "--images", photos, "--workers", "1"]
-        command += ["--batch-size", str(batch), "--limit", str(batch * (steps + 1))]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        command_line.summary(
+            *("train", "--model", CPU_MODEL, "--out", out, "--data", data, "--images", photos),
+            *("--workers", 1, "--batch-size", batch, "--limit", batch * (steps + 1)),
+        )
         _, *timed = map(json.loads, Path(out, "losses.jsonl").read_text().splitlines())
     return batch * steps / sum(step["seconds"] for step in timed)
 
