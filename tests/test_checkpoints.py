@@ -274,8 +274,9 @@ def test_an_unsupported_model_points_to_the_endpoint(tmp_path, config):
 
 
 @pytest.mark.parametrize("variant", [{"use_dora": True}, {"init_lora_weights": "pissa_niter_4"}])
-def test_a_lora_variant_that_would_merge_wrongly_is_refused(tmp_path, variant):
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", **variant}))
+def test_a_lora_variant_that_would_merge_wrongly_is_refused(toy_folder, tmp_path, variant):
+    adapter = {"peft_type": "LORA", "base_model_name_or_path": str(toy_folder), **variant}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
     with pytest.raises(InputError, match="other than plain LoRA"):
         load(model=tmp_path)
 

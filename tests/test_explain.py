@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -125,8 +124,7 @@ def test_the_page_shows_each_token_s_map_and_its_text_as_text(hostile, hostile_f
             pictures.add(page.locator("canvas").first.evaluate(drawn))
         page.hover("h1")
         assert len(pictures - {page.locator("canvas").first.evaluate(drawn)}) == 3
-    word = re.search(r"\d+", found["trace"]["initial"])[0]
-    chosen = ["--tokens", f"{word}, zebra", "--out", tmp_path / "map.html"]
+    chosen = ["--tokens", "script, zebra", "--out", tmp_path / "map.html"]
     assert command("explain", tmp_path / "a.png", question, *chosen, *flags)["not_found"] == [
         "zebra"
     ]

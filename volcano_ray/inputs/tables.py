@@ -93,12 +93,15 @@ _Rows = Iterator[tuple[str, Iterable[tuple[str, Any]]]]
 def _named(cells: Iterable[tuple[str, Any]], known: dict[str, str], place: str) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for written, value in cells:
-        plain = written.strip().lower().replace(" ", "_")
-        name = known.get(plain, written.strip())
+        name = known.get(written) or known.get(_plain(written), written.strip())
         if name in named:
             raise InputError(f"{place}: the column {name!r} appears twice")
         named[name] = value
     return named
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
 
 
 def _text(file: pa.NativeFile) -> io.TextIOWrapper:
