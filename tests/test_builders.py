@@ -348,3 +348,21 @@ def test_captions_name_objects_in_any_form_and_two_files_count_them_once(tmp_pat
     annotations = Annotations([tmp_path / "a.json", tmp_path / "b.json"])
     photo = annotations.find("a.jpg")
     assert (photo.count("dog"), annotations.statistics().absent(photo)) == (1, ["cat"])
+
+
+def test_a_region_s_numbers_may_be_text_and_must_be_numbers(tmp_path):
+    def read(width):
+        region = {
+            "image_id": 1,
+            "phrase": "a dog ",
+            "x": "1",
+            "y": 2.0,
+            "width": width,
+            "height": 4,
+        }
+        (tmp_path / "a.json").write_text(json.dumps([{"regions": [region]}]))
+        return read_regions(tmp_path / "a.json")
+
+    assert repr(tuple(*read(3)["1"])) == "('a dog', 1, 2, 3, 4)"
+    with pytest.raises(InputError, match="item 1 does not hold regions"):
+        read("n/a")

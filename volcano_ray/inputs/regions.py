@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
@@ -26,10 +27,14 @@ def read_regions(location: str) -> dict[str, list[Region]]:
             if "regions" in cells:
                 for each in cells["regions"]:
                     box = (each[key] for key in Region._fields[1:])
-                    regions[str(each["image_id"])].append(Region(each["phrase"].strip(), *box))
+                    regions[str(each["image_id"])].append(_region(each["phrase"].strip(), box))
             else:
                 for image_id, boxes in cells.items():
-                    regions[image_id] = [Region(each["caption"], *each["bbox"]) for each in boxes]
-        except (KeyError, TypeError, AttributeError) as error:
+                    regions[image_id] = [_region(each["caption"], each["bbox"]) for each in boxes]
+        except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
             raise InputError(f"{place} does not hold regions: {error!r}") from error
     return dict(regions)
+
+
+def _region(phrase: str, box: Iterable[Any]) -> Region:
+    return Region(phrase, *(round(float(each)) for each in box))
