@@ -48,6 +48,11 @@ def time_engine(engine: Engine, workload: Workload) -> tuple[Figures, Timing]:
     }, timing
 
 
+def median_run(runs: list[tuple[Figures, Timing]]) -> tuple[Figures, Timing]:
+    middle, timing = sorted(runs, key=lambda run: run[1].seconds)[len(runs) // 2]
+    return middle | {"seconds_of_each_run": [each.seconds for _, each in runs]}, timing
+
+
 def time_snowball_direct(engine: Engine, workload: Workload, with_rvd: Figures) -> Figures:
     direct, _ = time_engine(engine, replace(workload, mode="direct"))
     return {

@@ -1,9 +1,6 @@
 """POPE's accuracy in bfloat16, on the engine and on transformers.
 
 python benchmarks/precision.py POPE_FILES PHOTOS
-
-A CPU with no bfloat16 instructions does the linear layers' products in float32 and rounds each
-result, as those instructions do. Everything else is in bfloat16 either way.
 """
 
 from __future__ import annotations
@@ -14,8 +11,6 @@ import json
 from itertools import groupby
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 from transformers import AutoModelForImageTextToText
 from transformers_peer import TransformersPeer
 
@@ -27,22 +22,11 @@ from volcano_ray.scoring.evaluation import paired
 from volcano_ray.scoring.task import Answers, Sources
 from volcano_ray.tasks.pope import Pope
 
-_linear = functional.linear
-
-
-def widened(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _linear(rows.float(), weight.float(), None if bias is None else bias.float()).to(
-        rows.dtype
-    )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("photos")
     arguments = parser.parse_args()
-    if is_emulated := not torch.cuda.is_available() and not torch.cpu._is_avx512_bf16_supported():
-        functional.linear = widened  # type: ignore[assignment]
     pope = Pope(Sources(data=arguments.data, images=arguments.photos))
     questions, settings = pope.read(with_images=True), MethodSettings(max_new_tokens=1)
     samples = sorted(questions.samples, key=lambda sample: sample.columns["image"])
@@ -71,8 +55,4 @@ if __name__ == "__main__":
         "ours": accuracy["after"],
         "p": accuracy["p_value"],
     }
-    print(
-        json.dumps(
-            figures | {"questions": len(ours), "different": different, "emulated": is_emulated}
-        )
-    )
+    print(json.dumps(figures | {"questions": len(ours), "different": different}))

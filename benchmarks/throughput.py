@@ -52,6 +52,7 @@ def parse() -> argparse.Namespace:
         default=PEERS,
         help="give none to time the engine alone",
     )
+    add("--repeats", type=int, default=1, help="the engine and vLLM each give their median run")
     add("--baseline-questions", type=int, default=4, help="subsample for one-at-a-time")
     add("--vllm-python", help="the python of an environment that has vLLM")
     add("--vllm-options", type=json.loads, default={}, help="JSON keywords for vllm.LLM")
@@ -79,7 +80,8 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Figures:
     warm_up = replace(workload, questions=unseen[:2])
 
     workloads.run(warm_up, engine)
-    ours, our_timing = measure.time_engine(engine, workload)
+    runs = [measure.time_engine(engine, workload) for _ in range(arguments.repeats)]
+    ours, our_timing = measure.median_run(runs)
     if name == "snowball":
         ours |= measure.time_snowball_direct(engine, workload, ours)
     family = engine.family
@@ -105,11 +107,15 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Figures:
         parts = {"vllm": workload}
         if ours["distinct"] < ours["questions"]:
             parts["vllm, distinct questions only"] = workload.distinct()
+        repeated = [*parts.values()] * arguments.repeats
         timings = vllm_peer.time_in_child(
-            arguments.vllm_python, settings, arguments.vllm_options, warm_up, list(parts.values())
+            arguments.vllm_python, settings, arguments.vllm_options, warm_up, repeated
         )
-        for peer, timing in zip(parts, timings, strict=True):
-            timed[peer] = measure.figures(workload, timing), timing
+        for index, peer in enumerate(parts):
+            runs = [
+                (measure.figures(workload, each), each) for each in timings[index :: len(parts)]
+            ]
+            timed[peer] = measure.median_run(runs)
     return {
         "workload": name,
         "lengths": "natural" if workload.natural else "fixed",

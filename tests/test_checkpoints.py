@@ -302,7 +302,9 @@ def test_every_key_of_the_real_7b_index_is_accounted_for():
     weights = Shapeless("7b", dict.fromkeys(index["weight_map"]))
     assert len(weights.stored) == 686
     family.load_vision(weights, meta, torch.float16)
-    Decoder(family.shape, weights, TorchKernels(family.shape, meta), meta, torch.float16)
+    Decoder(
+        family.shape, weights, TorchKernels(family.shape, meta, torch.float16), meta, torch.float16
+    )
     weights.check_all_taken()
     unused_clip_layer = 12_596_224
     assert sum(each.numel() for each in taken) == family.parameter_count()

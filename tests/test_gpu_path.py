@@ -42,11 +42,7 @@ def test_the_attention_of_gpus_with_no_triton(toy_folder, monkeypatch):
         return [request.blend.steps for request in requests]
 
     expected = logits()
-    monkeypatch.setattr(
-        torch_attention,
-        "_attend",
-        lambda q, kv, mask: torch_attention.attend_by_products(q, *kv.chunk(2, 1), mask),
-    )
+    monkeypatch.setattr(torch_attention, "in_range", lambda _: False)
     torch.testing.assert_close(logits(), expected, atol=1e-4, rtol=0)
 
 

@@ -17,6 +17,7 @@ from tests.support.engines import (
     ids_of,
     small_engine,
 )
+from tests.support.oracle import SmolVlmOracle
 from volcano_ray import Conversation, Image, MethodSettings, Replica, Turn
 from volcano_ray.chat import Request, Sampling
 from volcano_ray.engine.linear import packed_linear
@@ -171,3 +172,20 @@ def test_packing_a_weight_costs_no_precision(saved_as, scale):
     rows, bias = torch.randn(2, 7, 640), torch.randn(96) * scale
     exact = rows.double() @ weight.double().T + bias
     assert (packed_linear(weight, bias)(rows) - exact).norm() < 1e-6 * exact.norm()
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="emulated, it takes minutes")
+def test_bfloat16_is_as_near_to_float32_as_transformers_bfloat16(smolvlm_oracle):
+    chats = [chat(image, *HISTORY, "What else is there?") for image in (CAT, COFFEE)]
+    requests = [fixed(40, each, blend=Recorder()) for each in chats]
+    completions = complete(small_engine(SMOLVLM, 1000, dtype="bfloat16"), *requests)
+
+    def logits(oracle):
+        return torch.cat(list(map(oracle.logits, chats, map(ids_of, completions))))
+
+    def error(narrow):
+        return (narrow.float().softmax(-1) - exact).abs().sum(-1).median()
+
+    exact = logits(smolvlm_oracle).softmax(-1)
+    ours = torch.stack([step for request in requests for step in request.blend.steps])
+    assert error(ours) < 1.5 * error(logits(SmolVlmOracle(SMOLVLM, torch.bfloat16)))

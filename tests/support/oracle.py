@@ -23,8 +23,8 @@ def pictures(chat):
 class Oracle:
     vocabulary = None
 
-    def __init__(self, model):
-        self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    def __init__(self, model, dtype=torch.float32):
+        self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
         self._features = {}
 
     @torch.inference_mode()
@@ -66,8 +66,8 @@ class Oracle:
 
 
 class SmolVlmOracle(Oracle):
-    def __init__(self, model):
-        super().__init__(model)
+    def __init__(self, model, dtype=torch.float32):
+        super().__init__(model, dtype)
         self.processor = AutoProcessor.from_pretrained(model)
 
     def inputs(self, chat, tiles=False):

@@ -19,11 +19,20 @@ def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
         halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         widening = torch.ops.quantized.linear_dynamic_fp16.default
         return lambda rows: widening(rows, halved)
-    if _suits_onednn(weight):
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-        product = torch.ops.mkldnn._linear_pointwise.default
-        return lambda rows: product(rows, packed, bias, "none", [], "")
+    if _suits_onednn(weight.device, weight.dtype):
+        return onednn_linear(weight, bias)
     return partial(functional.linear, weight=weight, bias=bias)
+
+
+def onednn_linear(weight: Tensor, bias: Tensor | None, *, then_gelu: bool = False) -> Linear:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    activation, variant = ("gelu", "tanh") if then_gelu else ("none", "")
+    return lambda rows: product(rows, packed, bias, activation, [], variant)
+
+
+def is_fast_bfloat16(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and _suits_onednn(device, dtype)
 
 
 def _fits_in_half(weight: Tensor) -> bool:
@@ -39,9 +48,9 @@ def _fits_in_half(weight: Tensor) -> bool:
     return bool(weight.half().float().sub_(weight).norm() <= _ROUNDING * weight.norm())
 
 
-def _suits_onednn(weight: Tensor) -> bool:
-    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
+def _suits_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
-    if weight.dtype == torch.bfloat16:
+    if dtype == torch.bfloat16:
         return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return weight.dtype == torch.float32
+    return dtype == torch.float32

@@ -77,10 +77,12 @@ def _load(
             compiling = beside.submit(triton.compile, dtype)
         vision = family.load_vision(weights, device, dtype)
         tower.speed_up(vision.vision)
-        decoder = Decoder(shape, weights, triton or TorchKernels(shape, device), device, dtype)
+        decoder = Decoder(
+            shape, weights, triton or TorchKernels(shape, device, dtype), device, dtype
+        )
     if triton and (failure := compiling.exception()):
         logging.getLogger(__name__).warning("Using slower kernels. Triton failed: %s", failure)
-        triton, decoder.kernels = None, TorchKernels(shape, device)
+        triton, decoder.kernels = None, TorchKernels(shape, device, dtype)
     weights.check_all_taken()
     capacity = hardware.pool_tokens(settings.kv_bytes, shape, dtype, device)
     runner = Runner(decoder, vision, capacity, hardware.VISION_BATCH[device.type])

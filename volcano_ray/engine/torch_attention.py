@@ -1,141 +1,158 @@
-"""A plan's attention in torch. Blocks of about one size are padded into one batched call."""
+"""A plan's attention in torch: each batch weighs its values, and a row's two parts are summed.
+
+A small step spends much of its time on calls, so buffers and their views are made once a step.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
+from volcano_ray.engine.linear import is_fast_bfloat16
+from volcano_ray.engine.padding import Padded, padded_batches
 from volcano_ray.engine.plan import Plan
+from volcano_ray.engine.weighing import in_range, score, weigh
 from volcano_ray.models.shape import DecoderShape
 
-# Costs are in query-key pairs.
-_READ_COST = 6  # of gathering one key
-_CALL_COST = {"cpu": 4000, "cuda": 100_000}  # of one more batch
-_GATHERED_VALUES = {"cpu": 2**21, "cuda": 2**26}  # in a batch; a CPU should keep them in its cache
-_FEW_QUERIES = 16
+_FEW_QUERIES = 8  # up to here, each reads its values in place faster than they are gathered
 
 
-class _Batch(NamedTuple):
-    blocks: int
-    queries: Tensor  # rows of the projections seen as [-1, head_size]
-    keys: Tensor  # slots
+@dataclass(frozen=True, kw_only=True, slots=True)
+class _Batch:
+    places: Tensor  # of the keys, and then of the values unless those are read in place
+    gathered: Tensor  # [places, head_size]
+    keys: Tensor  # [items, head_size, keys]
+    values: Tensor | tuple[Tensor, Tensor]  # gathered, or each query's places and where they start
     mask: Tensor | None
+    scores: Tensor  # this and the rest are [items, queries, ...]
+    queries: Tensor
+    sums: Tensor
+    totals: Tensor
+    peaks: Tensor
+
+    def attend(self, stored: Tensor, below_peaks: bool) -> None:
+        if stored.dtype == self.gathered.dtype:
+            torch.index_select(stored, 0, self.places, out=self.gathered)
+        else:
+            self.gathered.copy_(stored.index_select(0, self.places))
+        scores = score(self.queries, self.keys, self.mask, self.scores)
+        if below_peaks:
+            scores -= torch.amax(scores, -1, keepdim=True, out=self.peaks)
+        weights = weigh(scores, self.totals)
+        if isinstance(self.values, Tensor):
+            torch.bmm(weights, self.values, out=self.sums)
+        else:
+            self.sums.copy_(_add_up(stored, *self.values, weights.view(-1)).view_as(self.sums))
 
 
 class TorchAttention:
-    def __init__(self, plan: Plan, shape: DecoderShape, rotations: Tensor) -> None:
-        self._shape, self._device, self._key_slots = shape, rotations.device, plan.key_slots
+    """A `careful` one takes scores of any size: in float32, and from each row's peak."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        shape: DecoderShape,
+        rotations: Tensor,
+        stored_as: torch.dtype,
+        careful: bool = False,
+    ) -> None:
+        self._shape, self._device, size = shape, rotations.device, shape.head_size
+        self._is_careful = careful or not rotations.is_cpu  # checking the range would stop a GPU
+        self._careful = functools.cache(
+            lambda: TorchAttention(plan, shape, rotations, stored_as, careful=True)
+        )
+        is_narrow = not careful and is_fast_bfloat16(self._device, stored_as)
+        self._dtype = stored_as if is_narrow else torch.float32
+        self._reads_in_place = self._dtype == stored_as
         self._slots = self._indices(plan.slots)
         self._rotations = rotations[self._indices(plan.positions)][:, None]
-        self._shared_rows = plan.shared_rows
-        self._own = self._prepare(plan.own, len(plan.ids), causal=True)
-        self._shared = self._prepare(plan.shared, plan.shared_rows, causal=False)
+        all_heads = shape.heads + 2 * shape.kv_heads
+        self._wide = rotations.new_empty(len(plan.ids), all_heads, size, dtype=torch.float32)
+        self._narrow = self._wide.to(stored_as)  # the same tensor, in float32
+        turning = self._wide[:, : shape.heads + shape.kv_heads]
+        self._turning = torch.view_as_complex(turning.unflatten(-1, (-1, 2)))
+        self._keys_and_values = self._narrow[:, shape.heads :]
+        self._heads = (self._narrow if self._reads_in_place else self._wide).view(-1, size)
+
+        padded = list(padded_batches(plan, shape, self._device.type))
+        counts = [each.rows.size for each in padded]
+        new = self._heads.new_empty
+        self._gathered = new(max(2 * each.keys.size for each in padded), size)
+        self._scores = new(max(each.keys.size * each.rows.shape[1] for each in padded))
+        buffers = [new(sum(counts), width) for width in (size, size, 1, 1)]
+        self._queries, self._sums, self._totals, self._peaks = buffers
+        self._batches = list(map(self._batch, padded, *(each.split(counts) for each in buffers)))
+
+        rows, heads, is_real = np.hstack(
+            [np.reshape([each.rows, each.heads, each.is_real], (3, -1)) for each in padded]
+        )
+        self._sources = self._indices(rows * all_heads + heads)
+        # Each head of each row is in the buffers once for its own block, and once for a shared one.
+        places = np.flatnonzero(is_real)
+        owners = (rows * shape.heads + heads)[places]
+        parts = np.bincount(owners)
+        self._places = self._indices(places[owners.argsort(kind="stable")])
+        self._parts, self._starts = self._indices(parts), self._indices(parts.cumsum() - parts)
 
     def __call__(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        shape = self._shape
-        turning = qkv[:, : shape.heads + shape.kv_heads]
-        turned = turning.float()  # the same tensor, in float32
-        torch.view_as_complex(turned.unflatten(-1, (-1, 2))).mul_(self._rotations)
-        if turned is not turning:
-            turning.copy_(turned)
-        cache[self._slots] = qkv[:, shape.heads :]
+        self._wide.copy_(qkv)
+        self._turning.mul_(self._rotations)
+        self._narrow.copy_(self._wide)
+        cache.index_copy_(0, self._slots, self._keys_and_values)
+        torch.index_select(self._heads, 0, self._sources, out=self._queries)
+        stored = cache.view(-1, self._shape.head_size)
+        for batch in self._batches:
+            batch.attend(stored, below_peaks=self._is_careful)
+        shares = self._shares() if self._is_careful else None
+        totals = _add_up(self._totals, self._places, self._starts, shares)
+        if not (self._is_careful or in_range(totals)):
+            return self._careful()(qkv, cache)
+        sums = _add_up(self._sums, self._places, self._starts, shares)
+        return sums.div_(totals).view(qkv.shape[0], -1).to(qkv.dtype)
 
-        heads = qkv.view(-1, shape.head_size)
-        attended, own_weight = self._run(*self._own, heads, cache)
-        if self._shared_rows:
-            shared, shared_weight = self._run(*self._shared, heads, cache)
-            share = shared_weight.sub_(own_weight[: len(shared)]).sigmoid_()
-            attended[: len(shared)].lerp_(shared, share[:, None])
-        return attended.view(len(qkv), -1).to(qkv.dtype)
+    def _shares(self) -> Tensor:
+        """The factors that bring a row's two parts below the same peak."""
+        highest = embedding_bag(self._places, self._peaks, self._starts, mode="max")
+        highest = highest.repeat_interleave(self._parts, output_size=len(self._places))
+        return (self._peaks[self._places, 0] - highest).exp2_()
 
-    def _run(
-        self, batches: list[_Batch], order: Tensor, heads: Tensor, cache: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Gives float32 outputs [rows * heads, head_size] and the log-sum-exp of each."""
-        kv_heads, size = self._shape.kv_heads, self._shape.head_size
-        outputs, weights = [], []
-        for blocks, queries, keys, mask in batches:
-            q = heads.index_select(0, queries).view(blocks, -1, kv_heads, size).transpose(1, 2)
-            kv = cache.index_select(0, keys).view(blocks, -1, 2 * kv_heads, size).transpose(1, 2)
-            output, weight = _attend(q, kv, mask)
-            outputs.append(output.transpose(1, 2).reshape(-1, size).float())
-            weights.append(weight.transpose(1, 2).reshape(-1))
-        return _joined(outputs).index_select(0, order), _joined(weights).index_select(0, order)
-
-    def _prepare(self, blocks: np.ndarray, rows: int, causal: bool) -> tuple[list[_Batch], Tensor]:
-        """Gives the batches, and where each head of each row is among their outputs."""
-        shape = self._shape
-        group = shape.heads // shape.kv_heads
-        # The query heads that share a KV head become rows: [row, head in group, KV head].
-        head_order = np.arange(shape.heads).reshape(shape.kv_heads, group).T.ravel()
-        order = np.empty((rows, shape.heads), np.int64)
-        batches, done = [], 0
-        most_keys = _GATHERED_VALUES[self._device.type] // (2 * shape.kv_heads * shape.head_size)
-        for similar in _similar(blocks, most_keys, _CALL_COST[self._device.type]):
-            first_row, row_count, first_key, key_count = similar.T[:, :, None]
-            row, key = np.arange(row_count.max()), np.arange(key_count.max())
-            real_rows = row < row_count
-            # Padding repeats the last row or key, so that no unwritten slot is read.
-            row_index = first_row + np.minimum(row, row_count - 1)
-            keys = self._key_slots[first_key + np.minimum(key, key_count - 1)]
-            queries = row_index[..., None] * (shape.heads + 2 * shape.kv_heads) + head_order
-            places = done + np.arange(queries.size).reshape(queries.shape)
-            order[row_index[real_rows][:, None], head_order] = places[real_rows]
-            done += queries.size
-            seen = key_count
-            if causal and len(row) > 1:
-                seen = (key_count - row_count + 1 + row_index - first_row).repeat(group, 1)
-            hidden = key >= seen[:, None, :, None]
-            mask = None
-            if hidden.any():
-                bias = np.where(hidden, np.float32("-inf"), np.float32(0))
-                mask = torch.from_numpy(bias).to(self._device)
-            batches.append(_Batch(len(similar), self._indices(queries), self._indices(keys), mask))
-        return batches, self._indices(order)
+    def _batch(self, padded: Padded, *buffers: Tensor) -> _Batch:
+        (items, count), keys = padded.rows.shape, padded.keys.shape[1]
+        in_place = count <= _FEW_QUERIES and self._reads_in_place
+        places = self._indices(padded.keys if in_place else np.stack([padded.keys, padded.values]))
+        gathered = self._gathered[: len(places)]
+        by_item = gathered.view(-1, items, keys, self._shape.head_size)
+        values: Tensor | tuple[Tensor, Tensor] = by_item[-1]
+        if in_place:
+            starts = np.arange(items * count) * keys
+            values = self._indices(padded.values.repeat(count, 0)), self._indices(starts)
+        mask = None
+        if padded.unseen.any():
+            bias = torch.from_numpy(np.where(padded.unseen, np.float32("-inf"), np.float32(0)))
+            mask = bias.to(self._device, self._dtype).repeat_interleave(self._shape.kv_heads, 0)
+        queries, sums, totals, peaks = (each.view(items, count, -1) for each in buffers)
+        return _Batch(
+            places=places,
+            gathered=gathered,
+            keys=by_item[0].mT,
+            values=values,
+            mask=mask,
+            scores=self._scores[: items * count * keys].view(items, count, keys),
+            queries=queries,
+            sums=sums,
+            totals=totals,
+            peaks=peaks,
+        )
 
     def _indices(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values.ravel()).to(self._device, torch.int64)
 
 
-def _attend(q: Tensor, kv: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    if not q.is_cpu or q.shape[2] < _FEW_QUERIES:  # the CPU kernel is slow for few 16-bit queries
-        q, kv = q.float(), kv.float()
-    k, v = kv.chunk(2, 1)
-    if q.is_cpu:
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-            q, k, v, attn_mask=mask
-        )
-    return attend_by_products(q, k, v, mask)
-
-
-def attend_by_products(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    scores = q @ k.mT * q.shape[-1] ** -0.5
-    if mask is not None:
-        scores += mask
-    return scores.softmax(-1) @ v, scores.logsumexp(-1)
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _similar(blocks: np.ndarray, most_keys: int, call_cost: int) -> Iterator[np.ndarray]:
-    """Sorts the blocks by size, and cuts wherever the padding would cost more than another call."""
-    blocks = blocks[np.lexsort((blocks[:, 3], np.log2(blocks[:, 1]).round()))]
-    start = real = rows = keys = 0
-    for index, (_, block_rows, _, block_keys) in enumerate(blocks.tolist()):
-        cost = block_keys * (block_rows + _READ_COST)
-        rows, keys, real = max(rows, block_rows), max(keys, block_keys), real + cost
-        gathered = (index + 1 - start) * keys
-        wasted = gathered * (rows + _READ_COST) - real
-        if index > start and (wasted > call_cost or gathered > most_keys):
-            yield blocks[start:index]
-            start, real, rows, keys = index, cost, block_rows, block_keys
-    if len(blocks):
-        yield blocks[start:]
+def _add_up(table: Tensor, places: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
+    """The weighted sum of the table's rows at each run of places, with no copy of them."""
+    return torch.embedding_bag(table, places, starts, per_sample_weights=weights)[0]

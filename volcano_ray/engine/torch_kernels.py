@@ -15,9 +15,10 @@ from volcano_ray.models.shape import DecoderShape
 
 
 class TorchKernels:
-    def __init__(self, shape: DecoderShape, device: torch.device) -> None:
-        self._shape = shape
-        self._epsilon = torch.tensor(shape.norm_epsilon, device=device)
+    def __init__(self, shape: DecoderShape, device: torch.device, dtype: torch.dtype) -> None:
+        self._shape, self._dtype = shape, dtype
+        self._least_length = torch.tensor((shape.norm_epsilon * shape.width) ** 0.5, device=device)
+        self._zero = torch.zeros((), device=device)
         self._rotations = torch.view_as_complex(rotations(shape, device))
 
     def linear(self, weight: Tensor) -> Linear:
@@ -27,13 +28,14 @@ class TorchKernels:
         if update is not None:
             hidden.add_(update)
         # Fewer passes over the rows than torch's rms_norm, which the CPU does not fuse.
-        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = torch.addcmul(self._epsilon, length, length, value=1 / len(weight)).rsqrt_()
-        return (hidden * scale).to(hidden.dtype).mul_(weight)
+        wide = hidden.float()
+        unit = wide / torch.linalg.vector_norm(wide, 2, -1, True).hypot_(self._least_length)
+        torch.addcmul(self._zero, unit, weight, value=self._shape.width**0.5, out=unit)
+        return unit.to(hidden.dtype)
 
     def gate(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, -1)
         return functional.silu(gate).mul_(up)
 
     def attention(self, plan: Plan) -> Attention:
-        return TorchAttention(plan, self._shape, self._rotations)
+        return TorchAttention(plan, self._shape, self._rotations, self._dtype)

@@ -1,0 +1,34 @@
+"""Attention as two matrix products, with the softmax's division left to the caller.
+
+Torch's flash kernel takes three times as long in bfloat16 on a CPU. Most of a softmax's time goes
+on each row's peak, which only keeps the exponent in range, so callers first try without it.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+VALUES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}  # in a batch; a CPU should keep them in its cache
+
+
+def score(queries: Tensor, keys: Tensor, mask: Tensor | None, out: Tensor) -> Tensor:
+    """`keys` are columns. Gives [batch, queries, keys], as powers of two."""
+    scale = math.log2(math.e) / math.sqrt(queries.shape[-1])
+    if mask is None:
+        return out.baddbmm_(queries, keys, beta=0, alpha=scale)
+    return torch.baddbmm(mask, queries, keys, alpha=scale, out=out)
+
+
+def weigh(scores: Tensor, totals: Tensor) -> Tensor:
+    """Turns scores into weights in place, and writes each query's total of them."""
+    torch.sum(scores.exp2_(), -1, keepdim=True, out=totals)
+    return scores
+
+
+def in_range(totals: Tensor) -> bool:
+    """True if no sum can have overflowed, and what underflowed is far below their rounding."""
+    least, most = totals.aminmax()
+    return least.item() > 2.0**-90 and most.item() < 2.0**100
