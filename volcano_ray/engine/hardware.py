@@ -18,7 +18,7 @@ _GPU_POOL_SHARE = 0.92
 _LEAST_POOL_TOKENS = 1024
 _MOST_POOL_TOKENS = 2**21
 
-# Torch's attention holds a step's scores in memory, so it gets smaller steps.
+# Torch's attention holds masks and scores in memory, so it gets smaller steps.
 TORCH_LIMITS = Limits(
     step_tokens=1024,
     step_tiles=2,

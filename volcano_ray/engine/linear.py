@@ -31,7 +31,7 @@ def onednn_linear(weight: Tensor, bias: Tensor | None, *, then_gelu: bool = Fals
     return lambda rows: product(rows, packed, bias, activation, [], variant)
 
 
-def is_fast_bfloat16(device: torch.device, dtype: torch.dtype) -> bool:
+def is_onednn_bfloat16(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and _suits_onednn(device, dtype)
 
 

@@ -46,13 +46,14 @@ def build_engine(
     """`settings` must name its device and dtype."""
     device, dtype = hardware.choose_device(settings.device), getattr(torch, settings.dtype)
     use_triton = hardware.can_use_triton(device, family.shape)
-    limits = limits or (hardware.TRITON_LIMITS if use_triton else hardware.TORCH_LIMITS)
     free = hardware.free_bytes(device)
     hardware.check_fits(str(settings.model), family.parameter_count(), family.shape, dtype, free)
     weights = read_weights()
     # All torch work is on one thread, loading too: a second OpenMP team would slow the first.
     thread = ThreadPoolExecutor(1, "engine")
     runner = thread.submit(_load, family, weights, settings, device, use_triton).result()
+    in_torch = isinstance(runner.decoder.kernels, TorchKernels)
+    limits = limits or (hardware.TORCH_LIMITS if in_torch else hardware.TRITON_LIMITS)
     return Engine(family, runner, limits, thread)
 
 

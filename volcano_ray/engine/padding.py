@@ -62,7 +62,7 @@ def _pad(blocks: np.ndarray, key_slots: np.ndarray, shape: DecoderShape, is_shar
 
 
 def _cut_up(blocks: np.ndarray, pairs: int, is_shared: bool) -> np.ndarray:
-    """Fewer rows keep a block's scores in the cache. Early causal rows also skip the later keys."""
+    """Fewer rows have fewer scores at once. Early causal rows also skip the later keys."""
     is_long, pieces = blocks[:, 1] > _PIECE_ROWS, []
     for first_row, rows, first_key, keys in blocks[is_long].tolist():
         most_rows = max(_PIECE_ROWS, pairs // keys) if is_shared else _PIECE_ROWS

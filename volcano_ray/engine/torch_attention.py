@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from volcano_ray.engine.linear import is_fast_bfloat16
+from volcano_ray.engine.linear import is_onednn_bfloat16
 from volcano_ray.engine.padding import Padded, padded_batches
 from volcano_ray.engine.plan import Plan
 from volcano_ray.engine.weighing import in_range, score, weigh
@@ -28,7 +28,8 @@ class _Batch:
     gathered: Tensor  # [places, head_size]
     keys: Tensor  # [items, head_size, keys]
     values: Tensor | tuple[Tensor, Tensor]  # gathered, or each query's places and where they start
-    mask: Tensor | None
+    mask: Tensor | None  # [blocks, 1, queries or 1, keys]
+    scores_by_block: Tensor  # [blocks, KV heads, queries, keys]
     scores: Tensor  # this and the rest are [items, queries, ...]
     queries: Tensor
     sums: Tensor
@@ -40,7 +41,9 @@ class _Batch:
             torch.index_select(stored, 0, self.places, out=self.gathered)
         else:
             self.gathered.copy_(stored.index_select(0, self.places))
-        scores = score(self.queries, self.keys, self.mask, self.scores)
+        if self.mask is not None:
+            self.scores_by_block.copy_(self.mask)
+        scores = score(self.queries, self.keys, self.scores, adding=self.mask is not None)
         if below_peaks:
             scores -= torch.amax(scores, -1, keepdim=True, out=self.peaks)
         weights = weigh(scores, self.totals)
@@ -66,14 +69,14 @@ class TorchAttention:
         self._careful = functools.cache(
             lambda: TorchAttention(plan, shape, rotations, stored_as, careful=True)
         )
-        is_narrow = not careful and is_fast_bfloat16(self._device, stored_as)
+        is_narrow = not careful and is_onednn_bfloat16(self._device, stored_as)
         self._dtype = stored_as if is_narrow else torch.float32
         self._reads_in_place = self._dtype == stored_as
         self._slots = self._indices(plan.slots)
         self._rotations = rotations[self._indices(plan.positions)][:, None]
         all_heads = shape.heads + 2 * shape.kv_heads
         self._wide = rotations.new_empty(len(plan.ids), all_heads, size, dtype=torch.float32)
-        self._narrow = self._wide.to(stored_as)  # the same tensor, in float32
+        self._narrow = self._wide.to(stored_as)  # `_wide` itself if that is float32
         turning = self._wide[:, : shape.heads + shape.kv_heads]
         self._turning = torch.view_as_complex(turning.unflatten(-1, (-1, 2)))
         self._keys_and_values = self._narrow[:, shape.heads :]
@@ -134,7 +137,8 @@ class TorchAttention:
         mask = None
         if padded.unseen.any():
             bias = torch.from_numpy(np.where(padded.unseen, np.float32("-inf"), np.float32(0)))
-            mask = bias.to(self._device, self._dtype).repeat_interleave(self._shape.kv_heads, 0)
+            mask = bias.to(self._device, self._dtype)[:, None]
+        scores = self._scores[: items * count * keys].view(items, count, keys)
         queries, sums, totals, peaks = (each.view(items, count, -1) for each in buffers)
         return _Batch(
             places=places,
@@ -142,7 +146,8 @@ class TorchAttention:
             keys=by_item[0].mT,
             values=values,
             mask=mask,
-            scores=self._scores[: items * count * keys].view(items, count, keys),
+            scores_by_block=scores.unflatten(0, (-1, self._shape.kv_heads)),
+            scores=scores,
             queries=queries,
             sums=sums,
             totals=totals,

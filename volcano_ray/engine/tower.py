@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from volcano_ray.engine.kernels import Linear
-from volcano_ray.engine.linear import is_fast_bfloat16, onednn_linear, packed_linear
+from volcano_ray.engine.linear import is_onednn_bfloat16, onednn_linear, packed_linear
 from volcano_ray.engine.weighing import VALUES_AT_ONCE, in_range, score, weigh
 
 _SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -34,7 +34,7 @@ class _Attention(nn.Module):
         self._out = packed_linear(old.out_proj.weight, old.out_proj.bias)
         self._head_size, self._by_products = (
             old.head_dim,
-            is_fast_bfloat16(weight.device, weight.dtype),
+            is_onednn_bfloat16(weight.device, weight.dtype),
         )
 
     def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
@@ -48,7 +48,7 @@ class _Attention(nn.Module):
 
 
 def _by_products(*qkv: Tensor) -> Tensor | None:
-    """None where the scores are too large for it."""
+    """None where the scores are out of range."""
     q, k, v = (each.flatten(0, 1) for each in qkv)
     sums, totals = q.new_empty(q.shape), q.new_empty(*q.shape[:2], 1)
     patches = q.shape[1]
@@ -56,7 +56,7 @@ def _by_products(*qkv: Tensor) -> Tensor | None:
     buffer = q.new_empty(at_once, patches, patches)
     for start in range(0, len(q), at_once):
         heads = slice(start, start + at_once)
-        scores = score(q[heads], k[heads].mT, None, buffer[: len(q) - start])
+        scores = score(q[heads], k[heads].mT, buffer[: len(q) - start])
         torch.bmm(weigh(scores, totals[heads]), v[heads], out=sums[heads])
     return sums.div_(totals).view(qkv[0].shape) if in_range(totals) else None
 
@@ -75,7 +75,7 @@ def _activated(weight: Tensor, bias: Tensor, activation: Linear) -> Linear:
     from transformers.activations import GELUTanh
 
     if isinstance(activation, GELUTanh):
-        if is_fast_bfloat16(weight.device, weight.dtype):
+        if is_onednn_bfloat16(weight.device, weight.dtype):
             return onednn_linear(weight, bias, then_gelu=True)
         if weight.dtype == torch.float32:  # 16 bits would round more
             activation = _gelu

@@ -2,6 +2,7 @@
 
 Torch's flash kernel takes three times as long in bfloat16 on a CPU. Most of a softmax's time goes
 on each row's peak, which only keeps the exponent in range, so callers first try without it.
+In bfloat16 the scores are rounded, as they are in transformers' eager attention.
 """
 
 from __future__ import annotations
@@ -14,12 +15,10 @@ from torch import Tensor
 VALUES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}  # in a batch; a CPU should keep them in its cache
 
 
-def score(queries: Tensor, keys: Tensor, mask: Tensor | None, out: Tensor) -> Tensor:
+def score(queries: Tensor, keys: Tensor, out: Tensor, *, adding: bool = False) -> Tensor:
     """`keys` are columns. Gives [batch, queries, keys], as powers of two."""
     scale = math.log2(math.e) / math.sqrt(queries.shape[-1])
-    if mask is None:
-        return out.baddbmm_(queries, keys, beta=0, alpha=scale)
-    return torch.baddbmm(mask, queries, keys, alpha=scale, out=out)
+    return out.baddbmm_(queries, keys, beta=int(adding), alpha=scale)
 
 
 def weigh(scores: Tensor, totals: Tensor) -> Tensor:
