@@ -85,6 +85,8 @@ def _load(
         logging.getLogger(__name__).warning("Using slower kernels. Triton failed: %s", failure)
         triton, decoder.kernels = None, TorchKernels(shape, device, dtype)
     weights.check_all_taken()
+    if device.type == "cpu":
+        hardware.keep_freed_memory()
     capacity = hardware.pool_tokens(settings.kv_bytes, shape, dtype, device)
     runner = Runner(decoder, vision, capacity, hardware.VISION_BATCH[device.type])
     if triton:
