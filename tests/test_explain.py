@@ -79,7 +79,7 @@ def marker_s_place(replica, size, corner):
 )
 def test_a_marker_maps_to_its_corner(llava, smolvlm, monkeypatch, size, corner):
     # A trained tower's layers spread a marker everywhere. The patches and their shuffle remain.
-    encoder = smolvlm.generator.core.runner._vision.vision.encoder
+    encoder = smolvlm.generator.core.runner.tiles.encode.vision.encoder
     monkeypatch.setitem(encoder._modules, "layers", torch.nn.ModuleList())
     assert marker_s_place(llava, size, corner) == pytest.approx(corner, abs=0.08)
     assert marker_s_place(smolvlm, size, corner) == pytest.approx(corner, abs=0.08)

@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import json
+import tracemalloc
 
 import openpyxl
 import pytest
@@ -87,6 +88,22 @@ def test_mmbench_images_prompts_and_dimensions():
     assert questions.samples[0].messages[0].text == "\n".join(
         [first["hint"], first["question"], *options, ending]
     )
+
+
+def test_mmbench_s_images_are_not_held_in_memory(tmp_path):
+    with (file := tmp_path / "large.tsv").open("w") as out:
+        out.write("index\tquestion\tA\tB\tanswer\timage\n")
+        for index in range(200):
+            image = base64.b64encode(bytes([index]) * 100_000).decode()
+            out.write(f"{index}\tWhich?\tx\ty\tA\t{image}\n")
+            out.write(f"{index + 1_000_000}\tWhich?\ty\tx\tB\t{index}\n")
+    mmbench = task("mmbench", file)
+    tracemalloc.start()
+    questions = mmbench.read(True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < file.stat().st_size / 3
+    assert questions.locate(questions.samples[-1].images[0]) == bytes([199]) * 100_000
 
 
 ROTATIONS = [

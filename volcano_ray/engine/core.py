@@ -51,7 +51,7 @@ class Core:
     def forget(self) -> None:
         """Empties every cache of an idle engine."""
         self.scheduler.reset()
-        self.runner.forget_images()
+        self.runner.tiles.clear()
         self._results.clear()
 
     def _post(self, action: Callable[[Order], None], order: Order) -> None:

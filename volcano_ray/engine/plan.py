@@ -1,7 +1,7 @@
 """Packs a step's chunks into flat arrays, with attention split into shared and own blocks.
 
 Sequences under one prefix get neighbouring rows and one shared block, which reads that prefix
-once. Each also gets a causal block over its own suffix. The kernels merge the two by log-sum-exp.
+once. Each also gets a causal block over its own suffix. The kernels merge the two.
 """
 
 from __future__ import annotations

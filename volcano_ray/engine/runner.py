@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable
 
 import numpy as np
@@ -15,8 +14,7 @@ from volcano_ray.engine.job import Pick
 from volcano_ray.engine.plan import Patch, Plan, plan
 from volcano_ray.engine.sampler import pick_tokens
 from volcano_ray.engine.scheduler import Step
-
-_KEPT_TILES = 64  # features outlive eviction from the pool, and serve a tile in another place
+from volcano_ray.engine.tile_cache import TileCache
 
 
 class Runner:
@@ -28,8 +26,8 @@ class Runner:
         self.pool = decoder.new_pool(capacity + 1)  # padding rows write to the last slot
         # Gives the logit rows' states from a recorded CUDA graph, or None if there is none to use.
         self.replay: Callable[[Plan], Tensor | None] = lambda _: None
-        self._vision, self._vision_batch = vision, vision_batch
-        self._features: OrderedDict[int, Tensor] = OrderedDict()
+        # Features outlive eviction from the pool, and serve a tile in another place.
+        self.tiles = TileCache(vision, self.pool, vision_batch)
 
     @torch.inference_mode()
     def run(self, step: Step, meanwhile: Callable[[], None]) -> list[Pick | Exception]:
@@ -52,30 +50,16 @@ class Runner:
             meanwhile()
         return [] if logits is None else pick_tokens(logits, step.picks)
 
-    def forget_images(self) -> None:
-        self._features.clear()
-
     def embed(self, ids: np.ndarray, patches: list[Patch]) -> Tensor:
         hidden = self.decoder.embedding.index_select(0, torch.from_numpy(ids).to(self.pool.device))
         if patches:
             ranges = [np.arange(p.row, p.row + p.length) for p in patches]
             rows = torch.from_numpy(np.concatenate(ranges)).to(self.pool.device)
-            self._encode_new_tiles(patches)  # after that copy, which would wait for the tower
+            # After that copy, which would wait for the tower.
+            features = self.tiles.features([p.tile for p in patches])
             hidden[rows] = torch.cat(
-                [self._features[p.tile.key][p.offset : p.offset + p.length] for p in patches]
+                [f[p.offset : p.offset + p.length] for p, f in zip(patches, features, strict=True)]
             )
             self.counters.image_tokens += len(rows)
-            while len(self._features) > _KEPT_TILES:
-                self._features.popitem(last=False)
+            self.counters.vision_passes = self.tiles.passes
         return hidden
-
-    def _encode_new_tiles(self, patches: list[Patch]) -> None:
-        new = list({p.tile: None for p in patches if p.tile.key not in self._features})
-        for start in range(0, len(new), self._vision_batch):
-            tiles = new[start : start + self._vision_batch]
-            pixels = torch.from_numpy(np.stack([tile.pixels for tile in tiles]))
-            features = self._vision(pixels.to(self.pool.device).to(self.pool.dtype))
-            self._features.update(zip((t.key for t in tiles), features.unbind(), strict=True))
-        self.counters.vision_passes += len(new)
-        for patch in patches:
-            self._features.move_to_end(patch.tile.key)

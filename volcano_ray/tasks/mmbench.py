@@ -10,11 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from volcano_ray.choices import read_letter, read_option
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
+from volcano_ray.inputs.spool import Spool
 from volcano_ray.inputs.tables import Row, read_rows
 from volcano_ray.sample import Message, Sample
 from volcano_ray.scoring.statistics import Totals, Unit, ratio
@@ -35,6 +37,11 @@ _DIMENSIONS = {
 }
 
 
+class _Photo(NamedTuple):
+    digest: str  # what intervals cluster by
+    file: Path | None
+
+
 class MmBench(Task):
     answer_columns = ("prediction", "text")
     judge_prompt = """\
@@ -52,10 +59,9 @@ alone, or with Z if the answer means none of them."""
         file = self.data_file(
             "mmbench_dev_20230712.tsv", "MMBench_DEV_EN.tsv", "MMBench_DEV_EN_V11.tsv"
         )
-        rows = list(read_rows(file, _COLUMNS))
-        images = {str(*need(row, "index")): row.cells.get("image") or "" for row in rows}
-        if not all(isinstance(image, str) for image in images.values()):
-            raise InputError(f"{file}: `image` must be base64 text, as in the published TSV")
+        spool = Spool() if with_images else None
+        rows = [_set_image_aside(row, spool) for row in read_rows(file, _COLUMNS)]
+        images = {str(*need(row, "index")): row.cells["image"] for row in rows}
         kept = set(islice(dict.fromkeys(map(_question_of, rows)), self.sources.limit))
         questions = Questions("")
         for row in (row for row in rows if _question_of(row) in kept):
@@ -65,14 +71,13 @@ alone, or with Z if the answer means none of them."""
                 for k, v in row.cells.items()
                 if k not in ("image", "prediction")
             }
-            holder = images[index] if 0 < len(images[index]) <= _LONGEST_REFERENCE else index
             listed = (f"{letter}. {text}" for letter, text in _options(cells).items())
             text = "\n".join(filter(None, [cells.get("hint"), question, *listed, _INSTRUCTION]))
             cells["label"] = cells.pop("answer", "").strip()
-            photo = images.get(holder) or _question_of(row)  # names what intervals cluster by
-            cells["image"] = hashlib.sha256(photo.encode()).hexdigest()[:16]
-            cells["g_index"] = _question_of(row)
-            image = _decoded(images.get(holder, "")) if with_images else b""
+            held = images.get(images[index]) if isinstance(images[index], str) else images[index]
+            photo = held if isinstance(held, _Photo) else _Photo(_digest(_question_of(row)), None)
+            cells["image"], cells["g_index"] = photo.digest, _question_of(row)
+            image = photo.file.read_bytes() if photo.file else b""
             error = "the row has no readable image" if with_images and not image else None
             asked = Message("user", text, (image,) if image else ())
             questions.add(Sample(index, (asked,), columns=cells, error=error), row.place)
@@ -176,10 +181,21 @@ def _options(cells: Mapping[str, str]) -> dict[str, str]:
     return {letter: cells[letter] for letter in _LETTERS if cells.get(letter)}
 
 
-def _decoded(cell: str) -> bytes:
+def _set_image_aside(row: Row, spool: Spool | None) -> Row:
+    """Leaves a `_Photo` in the cell, or the index of the row that has one."""
+    cell = row.cells.get("image") or ""
+    if not isinstance(cell, str):
+        raise InputError(f"{row.place}: `image` must be base64 text, as in the published TSV")
+    if len(cell) <= _LONGEST_REFERENCE:
+        return Row(row.place, row.cells | {"image": cell})
+    file = None
     with suppress(ValueError):
-        return base64.b64decode(cell)
-    return b""
+        file = spool.folder / spool.keep(base64.b64decode(cell)) if spool else None
+    return Row(row.place, row.cells | {"image": _Photo(_digest(cell), file)})
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _rotation_count(rotations: Sequence[Sample]) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,13 +12,13 @@ from torch.nn import functional
 from transformers import LlamaModel
 from transformers.initialization import no_init_weights
 
+from volcano_ray.engine.hardware import VISION_BATCH
+from volcano_ray.engine.tile_cache import TileCache
 from volcano_ray.engine.tower import speed_up
 from volcano_ray.models.family import Family, Vision
 from volcano_ray.models.weights import Weights
 from volcano_ray.train.packing import Pack
 from volcano_ray.train.recipe import Recipe
-
-_KEPT_TILES = 64
 
 
 class Tower:
@@ -27,24 +26,16 @@ class Tower:
 
     def __init__(self, vision: Vision) -> None:
         speed_up(vision.vision)
-        self._vision = vision
         self._like = next(vision.vision.parameters())
         self._width = vision.projector[0].in_features
-        self._kept: OrderedDict[int, Tensor] = OrderedDict()
+        self._tiles = TileCache(vision.patches, self._like, VISION_BATCH[self._like.device.type])
 
     @torch.no_grad()
     def features(self, pack: Pack) -> Tensor:
         """[image rows, width]. With no image, one row of zeros keeps the projector in step."""
         if not pack.tiles:
             return self._like.new_zeros(1, self._width)
-        if new := list({tile: None for _, tile in pack.tiles if tile.key not in self._kept}):
-            pixels = torch.stack([torch.tensor(tile.pixels) for tile in new]).to(self._like)
-            patches = self._vision.patches(pixels)
-            self._kept.update(zip((tile.key for tile in new), patches, strict=True))
-        features = torch.cat([self._kept[tile.key] for _, tile in pack.tiles])
-        while len(self._kept) > _KEPT_TILES:
-            self._kept.popitem(last=False)
-        return features
+        return torch.cat(self._tiles.features([tile for _, tile in pack.tiles]))
 
 
 class Student(nn.Module):
