@@ -142,13 +142,14 @@ async def _served(
         }
         with tempfile.TemporaryDirectory() as out:
             job = ["eval", "pope", "--pool", "default", "--out", out]
+            job += ["--temperature", "1"]  # no two requests are then alike, so the job lasts
             job += ["--data", arguments.data, "--images", str(arguments.photos)]
             with running(job, "Run folder") as batch:
                 await asyncio.sleep(15)  # until its work has reached the replica
                 later = rest[arguments.requests : 2 * arguments.requests]
                 results["beside_a_batch_job"] = await one_by_one(client, later)
                 if batch.poll() is not None:
-                    sys.exit(f"the batch job ended too early: {batch.communicate()[0]}")
+                    sys.exit(f"the batch job ended too early: {''.join(batch.stdout or ())}")
     return results
 
 
