@@ -1,6 +1,6 @@
 """The API under load beside the bare engine, and its latency idle and beside a batch job.
 
-python benchmarks/online.py PHOTOS --data POPE_FILES
+python benchmarks/online.py PHOTOS
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ import questions
 from volcano_ray import Conversation, MethodSettings, Replica, Turn
 from volcano_ray.images import load_image
 
-CLIENTS, PHOTOS, NEW_TOKENS = 64, 8, 64
+CLIENTS, PHOTOS, NEW_TOKENS, JOB_PHOTOS = 64, 8, 64, 500
 COMMAND = command_line.command()
 # Takes a photo, a question, a token limit and whether to leave. Gives the tokens of a whole answer.
 Client = Callable[[Path, str, int, bool], Awaitable[int]]
@@ -140,10 +140,9 @@ async def _served(
             "cpu_seconds_beside_the_replica": cpu_seconds(server.pid) - before,
             "idle": await one_by_one(client, rest[: arguments.requests]),
         }
-        with tempfile.TemporaryDirectory() as out:
-            job = ["eval", "pope", "--pool", "default", "--out", out]
-            job += ["--temperature", "1"]  # no two requests are then alike, so the job lasts
-            job += ["--data", arguments.data, "--images", str(arguments.photos)]
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as out:
+            questions.generate_photos(Path(folder), JOB_PHOTOS)
+            job = ["run", folder, "--question", "Why?", "--pool", "default", "--out", out]
             with running(job, "Run folder") as batch:
                 await asyncio.sleep(15)  # until its work has reached the replica
                 later = rest[arguments.requests : 2 * arguments.requests]
@@ -156,7 +155,6 @@ async def _served(
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
-    parser.add_argument("--data", required=True, help="POPE's files, for the batch job")
     parser.add_argument("--model")
     parser.add_argument("--port", type=int, default=8123)
     parser.add_argument("--requests", type=int, default=10, help="for each latency")
