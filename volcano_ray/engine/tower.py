@@ -32,16 +32,14 @@ class _Attention(nn.Module):
         weight = torch.cat([part.weight for part in parts])
         self._qkv = packed_linear(weight, torch.cat([part.bias for part in parts]))
         self._out = packed_linear(old.out_proj.weight, old.out_proj.bias)
-        self._head_size, self._by_products = (
-            old.head_dim,
-            is_onednn_bfloat16(weight.device, weight.dtype),
-        )
+        self._head_size = old.head_dim
+        self._tries_products = is_onednn_bfloat16(weight.device, weight.dtype)
 
     def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
         """Tiles are never padded, so there is no mask."""
         by_head = self._qkv(hidden_states).unflatten(-1, (3, -1, self._head_size))
         q, k, v = by_head.permute(2, 0, 3, 1, 4)
-        attended = _by_products(q, k, v) if self._by_products else None
+        attended = _by_products(q, k, v) if self._tries_products else None
         if attended is None:
             attended = functional.scaled_dot_product_attention(q, k, v)
         return self._out(attended.transpose(1, 2).flatten(2)), None
