@@ -1,4 +1,6 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= $(shell command -v python$(VERSION) || uv python find $(VERSION) 2>/dev/null || echo python3)
+IS_RIGHT := -c "import sys; sys.exit(not sys.version.startswith('$(VERSION).'))" 2>/dev/null
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 # Much of the time goes on starting processes, so two files run at once, on a thread each.
@@ -25,8 +27,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or later is needed: make PYTHON=python3.11')"
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+.venv/installed: pyproject.toml constraints.txt .python-version
+	@$(BIN)/python $(IS_RIGHT) || $(PYTHON) $(IS_RIGHT) || { echo "Python $(VERSION) is needed, as Ray has no build for later ones: get it with 'uv python install $(VERSION)' or from python.org." >&2; exit 1; }
+	@test -x $(BIN)/pip && $(BIN)/python $(IS_RIGHT) || $(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -6,8 +6,6 @@ The rows are shuffled. One photo has 5,000 questions and the others 20. It and h
 the others are embedded.
 """
 
-from __future__ import annotations
-
 import argparse
 import base64
 import io

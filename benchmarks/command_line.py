@@ -1,7 +1,5 @@
 """The command, as the benchmarks call it."""
 
-from __future__ import annotations
-
 import json
 import subprocess
 import sys

@@ -6,8 +6,6 @@ Prompts have the 7B model's lengths, steps a GPU's size, and the pool an H100's.
 for as long as a perfect H100 would take. Tokens are random, and kernel launches are left out.
 """
 
-from __future__ import annotations
-
 import argparse
 import gc
 import json

@@ -6,8 +6,6 @@ Small inputs go to the default model. Large ones go to a tiny random model, so t
 shows. Photos and annotations are generated.
 """
 
-from __future__ import annotations
-
 import argparse
 import base64
 import json

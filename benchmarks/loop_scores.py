@@ -1,7 +1,5 @@
 """How well a model does each stage of the loop, on POPE-style questions about annotated photos."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import re

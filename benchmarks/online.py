@@ -3,8 +3,6 @@
 python benchmarks/online.py PHOTOS
 """
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import base64

@@ -3,8 +3,6 @@
 python benchmarks/precision.py POPE_FILES PHOTOS
 """
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import json

@@ -3,8 +3,6 @@
 python benchmarks/quality.py ../shared/data runs/quality [pope snowball wpi chair]
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import re

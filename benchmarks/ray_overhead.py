@@ -3,8 +3,6 @@
 python benchmarks/ray_overhead.py --data POPE_FILES --images PHOTOS
 """
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import json

@@ -5,8 +5,6 @@ The model costs so little that the engine's own bookkeeping shows.
     python benchmarks/scale.py 1000 10000 100000
 """
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import io

@@ -6,8 +6,6 @@ The same command resumes. The model is OUT/RECIPE. Of several --recipes, the bes
 validation photos is tested.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import time

@@ -3,8 +3,6 @@
 python benchmarks/throughput.py pope-loop --data POPE_FILES --images PHOTOS --json
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

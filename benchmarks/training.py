@@ -5,8 +5,6 @@ python benchmarks/training.py BUILT/feedback.json PHOTOS
 Both fine-tune all of SmolVLM-256M but its tower, with gradient checkpointing. Start-up is left out.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import tempfile

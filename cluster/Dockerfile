@@ -1,6 +1,6 @@
 # From the checkout's root: docker build -f cluster/Dockerfile -t REGISTRY/volcano-ray:0.1.0 .
 # One image serves the head and the workers. torch's wheels bring their own CUDA libraries.
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 # Triton builds its launcher with gcc. KubeRay's probes use wget, and Ray's launcher rsync and ssh.
 RUN apt-get update \

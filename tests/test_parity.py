@@ -181,7 +181,7 @@ def test_bfloat16_is_as_near_to_float32_as_transformers_bfloat16(smolvlm_oracle)
     completions = complete(small_engine(SMOLVLM, 1000, dtype="bfloat16"), *requests)
 
     def logits(oracle):
-        return torch.cat(list(map(oracle.logits, chats, map(ids_of, completions))))
+        return torch.cat(list(map(oracle.logits, chats, map(ids_of, completions), strict=True)))
 
     def error(narrow):
         return (narrow.float().softmax(-1) - exact).abs().sum(-1).median()

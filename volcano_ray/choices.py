@@ -5,9 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TypeVar
-
-_Key = TypeVar("_Key")
 
 _ONLY_A_LETTER = re.compile(r"\W*(?:(?:answer|option)\W+)?([a-z])\W*", re.IGNORECASE)
 _LEADING_LETTER = re.compile(
@@ -53,7 +50,7 @@ def read_option(reply: str, options: Mapping[str, str]) -> str | None:
     return found.pop() if len(found) == 1 and not _REJECTION.search(reply) else None
 
 
-def mentioned(reply: str, phrases: Mapping[_Key, str]) -> set[_Key]:
+def mentioned[Key](reply: str, phrases: Mapping[Key, str]) -> set[Key]:
     """The keys of the phrases that the reply holds as whole words, singular or plural.
 
     Longer phrases go first, so "old man" does not also count as "man".

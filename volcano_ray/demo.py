@@ -1,7 +1,5 @@
 """The demo's questions: one for the loop, and yes/no ones under a false history."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace

@@ -8,7 +8,6 @@ import os
 import urllib.parse
 import urllib.request
 from http.client import HTTPException
-from typing import TypeAlias
 
 import PIL.Image
 import PIL.ImageOps
@@ -20,7 +19,7 @@ MAX_FILE_BYTES = 256 * 2**20
 MAX_PIXELS = 150_000_000
 _URL_TIMEOUT_SECONDS = 60
 
-ImageLike: TypeAlias = str | os.PathLike[str] | bytes | PIL.Image.Image | Image
+type ImageLike = str | os.PathLike[str] | bytes | PIL.Image.Image | Image
 
 
 def load_image(source: ImageLike) -> Image:

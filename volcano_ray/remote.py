@@ -1,7 +1,5 @@
 """A Generator on any OpenAI-compatible endpoint."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import io

@@ -1,7 +1,5 @@
 """The run folder: what was asked, the answers so far, and the final files."""
 
-from __future__ import annotations
-
 import base64
 import fcntl
 import json
@@ -121,7 +119,7 @@ class RunFolder:
             content = self.read(f"parts/{name}")
             try:
                 rows = parquet.ParquetFile(pa.BufferReader(content)).read().to_pylist()
-            except (OSError, pa.ArrowException):
+            except OSError, pa.ArrowException:
                 continue
             for row in rows:
                 seconds = max(seconds, row["run_seconds"])
@@ -155,7 +153,7 @@ class RunFolder:
             result = {"answer": outcome.answer, "error": outcome.error, "trace": outcome.trace}
             return json_line({"id": sample.id, **_plain(carried), **result})
 
-        self.write("answers.jsonl", map(line, samples, outcomes))
+        self.write("answers.jsonl", map(line, samples, outcomes, strict=True))
 
     def summary(self) -> dict[str, Any]:
         if saved := self.read("summary.json"):

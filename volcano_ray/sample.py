@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import PIL.Image
 
@@ -15,7 +15,7 @@ from volcano_ray.chat import Conversation, Image, Role, Turn
 from volcano_ray.errors import InputError, SampleError
 from volcano_ray.images import load_image
 
-ImageSource: TypeAlias = str | bytes | Image  # a path or URL as the row has it, or the content
+type ImageSource = str | bytes | Image  # a path or URL as the row has it, or the content
 _LONGEST_PATH = 4096
 
 
@@ -73,6 +73,14 @@ class Outcome:
     error: str | None = None
     trace: dict[str, Any] | None = None
     image_digests: tuple[str, ...] = ()
+
+
+def locate(source: ImageSource, root: str) -> ImageSource:
+    """Makes a relative path one under `root`, which may be a URL."""
+    if not isinstance(source, str) or "://" in source or source.startswith("data:"):
+        return source
+    path = os.path.join(root, os.path.expanduser(source))
+    return path if "://" in path else os.path.normpath(path)
 
 
 def carried_name(column: str, columns: Collection[str]) -> str:

@@ -1,7 +1,5 @@
 """A paid text model whose replies are saved, so that none is paid for twice."""
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import json

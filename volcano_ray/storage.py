@@ -1,7 +1,5 @@
 """Local paths and object-storage URLs, through pyarrow's filesystems."""
 
-from __future__ import annotations
-
 import os
 import re
 import uuid

@@ -1,7 +1,5 @@
 """Which nodes a cluster's autoscaler may start. Ray has no call that says."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Joins the user's Ray cluster, or starts a private one that stays on this machine."""
 
-from __future__ import annotations
-
 import atexit
 import json
 import logging
@@ -88,7 +86,7 @@ def advertised(pool: str) -> Iterator[None]:
 def _advertisement(pool: str) -> dict[str, str] | None:
     try:
         joining = json.loads(_pool_file(pool).read_text())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     return joining if _is_listening(joining["RAY_ADDRESS"]) else None
 
@@ -115,7 +113,7 @@ def _is_listening(address: str) -> bool:
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
     return True
 

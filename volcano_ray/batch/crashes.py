@@ -6,8 +6,6 @@ beside it, and after a third, row by row. A replica of `serve` dies apart from t
 then sends the block again itself.
 """
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 from collections import Counter

@@ -1,7 +1,5 @@
 """The Python interface to batch inference: a Ray Dataset in, a Ray Dataset out."""
 
-from __future__ import annotations
-
 import os
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,9 +13,8 @@ from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.batch.packed import packed
 from volcano_ray.batch.pool import plan_pool
 from volcano_ray.batch.worker import DatasetWorker
-from volcano_ray.inputs.questions import locate
 from volcano_ray.inputs.user_files import COLUMNS, check_columns
-from volcano_ray.sample import Sample, carried_name
+from volcano_ray.sample import Sample, carried_name, locate
 from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
 
 if TYPE_CHECKING:

@@ -1,7 +1,5 @@
 """Keeps an image's questions together, so that one actor reads and encodes it once."""
 
-from __future__ import annotations
-
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping

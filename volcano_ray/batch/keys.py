@@ -23,7 +23,7 @@ class Keys:
         self._variables = {n: os.environ[n] for n in (*names, *_FOR_S3) if n in os.environ}
 
     @classmethod
-    def of(cls, model: ModelSettings) -> "Keys":
+    def of(cls, model: ModelSettings) -> Keys:
         return cls(KEY_VARIABLE if model.endpoint else "HF_TOKEN")
 
     def __repr__(self) -> str:

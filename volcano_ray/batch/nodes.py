@@ -1,7 +1,5 @@
 """What the cluster's nodes have, and whether they see the files that a job needs."""
 
-from __future__ import annotations
-
 import logging
 import os
 import socket

@@ -1,7 +1,5 @@
 """Python values as blocks of a Ray Dataset: one row each, so that Ray never splits one."""
 
-from __future__ import annotations
-
 import logging
 import pickle
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Sends a run's samples through Ray Data, and yields the reports as they finish."""
 
-from __future__ import annotations
-
 import logging
 import queue
 import threading

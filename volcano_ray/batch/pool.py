@@ -1,7 +1,5 @@
 """Sizes the pool of replicas for the cluster, and maps units of work over it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,5 @@
 """What identifies a run, where it goes by default, and whether a folder holds the same one."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -1,7 +1,5 @@
 """A resumable run: from questions to a folder with every answer and a summary."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The replicas of a running `serve`, as a batch job uses them."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 from collections.abc import Sequence

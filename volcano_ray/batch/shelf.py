@@ -1,7 +1,5 @@
 """Hands the driver's embedded images to the workers, as each block comes to need them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """The Ray Data actors. Each holds one replica, whose engine all its blocks share."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

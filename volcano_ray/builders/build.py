@@ -1,7 +1,5 @@
 """What the builders share: a folder, resumable stages on Ray Data, and an account of drops."""
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """COCO-format annotations: what each photo holds, and what it is likely to be mistaken to hold."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Feedback on one initial answer, from the annotations or from a teacher."""
 
-from __future__ import annotations
-
 import re
 from typing import Any, NamedTuple
 

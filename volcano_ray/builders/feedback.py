@@ -1,7 +1,5 @@
 """Volcano's training data (Lee et al., 2024, section 3.2): critique, revise and decide records."""
 
-from __future__ import annotations
-
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """One MMHalSnowball sample: a true and a false description, which give opposite answers."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from volcano_ray.builders.coco import Photo

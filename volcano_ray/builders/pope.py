@@ -1,7 +1,5 @@
 """POPE's three splits (Li et al., EMNLP 2023) for any annotated photos."""
 
-from __future__ import annotations
-
 import random
 from functools import partial
 from typing import Any

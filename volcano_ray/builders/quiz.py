@@ -1,7 +1,5 @@
 """Existence and counting questions, with feedback, from annotations alone."""
 
-from __future__ import annotations
-
 import random
 import re
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """MMHalSnowball and WPI (Zhong et al., 2024), in their official files."""
 
-from __future__ import annotations
-
 import random
 import re
 from collections import Counter, defaultdict

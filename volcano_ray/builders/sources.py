@@ -1,7 +1,5 @@
 """The flags that every builder has."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

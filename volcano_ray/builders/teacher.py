@@ -1,7 +1,5 @@
 """A text-only model that writes data from annotations, and replies in JSON."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -87,7 +85,7 @@ def _read(text: str, wanted: Mapping[str, type]) -> Reply:
     try:
         reply = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))[0]
         json.dumps(reply, ensure_ascii=False).encode()  # a lone surrogate is no text
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         reply = {}
     reply = {key: v.strip() if isinstance(v := reply.get(key), str) else v for key in wanted}
     if not all(

@@ -131,7 +131,7 @@ def compare(
     scores.note_limits(compared)
 
 
-def _benchmark(name: str, chosen: Chosen) -> tuple["Task", "Judge | None"]:
+def _benchmark(name: str, chosen: Chosen) -> tuple[Task, Judge | None]:
     from volcano_ray.scoring.judge import Judge, JudgeSettings
     from volcano_ray.scoring.task import Sources
 
@@ -147,7 +147,7 @@ def _benchmark(name: str, chosen: Chosen) -> tuple["Task", "Judge | None"]:
     return benchmark, Judge(benchmark, settings)
 
 
-def _say_how_to_score(name: str, benchmark: "Task", out: str, ablations: bool) -> None:
+def _say_how_to_score(name: str, benchmark: Task, out: str, ablations: bool) -> None:
     from volcano_ray import storage
 
     command = ["volcano-ray", "score", name, "--answers", out, *["--ablations"] * ablations]

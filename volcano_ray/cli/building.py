@@ -110,7 +110,7 @@ def pope(
 
 def _sources(
     data: str, images: str | None, more: list[str] | None, limit: int | None, pairs: int, seed: int
-) -> "Sources":
+) -> Sources:
     from volcano_ray.builders.sources import Sources
 
     return Sources(
@@ -118,7 +118,7 @@ def _sources(
     )
 
 
-def _teacher(chosen: Chosen) -> "Teacher | None":
+def _teacher(chosen: Chosen) -> Teacher | None:
     from volcano_ray.builders.teacher import Teacher
 
     flag = chosen.given.get

@@ -108,7 +108,7 @@ def _count(done: int, total: int) -> None:
         printing.note(f"{done}/{total} cases")
 
 
-def _conclude(found: "Explanation", stem: str, json: bool) -> None:
+def _conclude(found: Explanation, stem: str, json: bool) -> None:
     from volcano_ray import storage
     from volcano_ray.report.heat_maps import as_html, as_png
 

@@ -1,7 +1,5 @@
 """Progress: a bar on a terminal, and a line now and then in a log."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Runs a batch for a subcommand, with progress on standard error."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from volcano_ray.chat import Blend, Finish, Sampling
 from volcano_ray.engine.job import Pick
@@ -54,7 +54,7 @@ class Order:
                 self.on_pick(pick)
 
 
-Ending: TypeAlias = tuple[Order, Result | BaseException]
+type Ending = tuple[Order, Result | BaseException]
 
 
 def deliver(endings: Iterable[Ending]) -> list[threading.Event]:

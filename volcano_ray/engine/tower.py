@@ -20,7 +20,7 @@ def speed_up(module: nn.Module) -> None:
     """In place. A tower on a GPU stays as it is."""
     if next(module.parameters()).is_cpu:
         # The patches then come out row by row, where every layer would otherwise copy them so.
-        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        module.to(memory_format=torch.channels_last)
         for layer in [each for each in module.modules() if hasattr(each, "self_attn")]:
             layer.self_attn, layer.mlp = _Attention(layer.self_attn), _Mlp(layer.mlp)
 

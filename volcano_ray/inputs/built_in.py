@@ -1,7 +1,5 @@
 """The built-in sample: photos that scikit-image ships, with model-labelled questions."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Iterator
 from pathlib import Path

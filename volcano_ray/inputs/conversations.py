@@ -1,7 +1,5 @@
 """LLaVA's conversation format, in which training data comes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import Any

@@ -3,8 +3,6 @@
 The standard decoder does the parsing. This feeds it, and keeps line numbers for messages.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

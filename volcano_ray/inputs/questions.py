@@ -1,7 +1,5 @@
 """The samples of a run, and where their images are."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +8,7 @@ from dataclasses import replace
 from volcano_ray.errors import InputError, SampleError
 from volcano_ray.images import load_image
 from volcano_ray.inputs.spool import Spool
-from volcano_ray.sample import ImageSource, Sample
+from volcano_ray.sample import ImageSource, Sample, locate
 
 
 class Questions:
@@ -71,10 +69,3 @@ class Questions:
             return source
         self.spool = self.spool or Spool()
         return self.spool.keep(source)
-
-
-def locate(source: ImageSource, root: str) -> ImageSource:
-    if not isinstance(source, str) or "://" in source or source.startswith("data:"):
-        return source
-    path = os.path.join(root, os.path.expanduser(source))
-    return path if "://" in path else os.path.normpath(path)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from volcano_ray.inputs.questions import locate
-from volcano_ray.sample import ImageSource, Message
+from volcano_ray.sample import ImageSource, Message, locate
 
 
 class Record(NamedTuple):

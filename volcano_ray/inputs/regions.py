@@ -1,7 +1,5 @@
 """Visual Genome's region descriptions, or GAVIE's copy of them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A temporary folder for embedded images, so that memory never holds them all."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import os

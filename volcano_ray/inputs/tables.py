@@ -1,7 +1,5 @@
 """Rows from JSON, JSON Lines, CSV, TSV, Excel and Parquet files, local or in object storage."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

@@ -1,7 +1,5 @@
 """The input of `run`: a file of questions, or a folder of images and one question."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import replace

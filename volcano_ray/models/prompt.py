@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Tile:
         return cls(key, length, pixels, box)
 
 
-Piece: TypeAlias = str | int | Tile  # text, a control token's id, or a tile
+type Piece = str | int | Tile  # text, a control token's id, or a tile
 
 
 @dataclass(frozen=True)

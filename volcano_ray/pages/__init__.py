@@ -1,7 +1,5 @@
 """Self-contained HTML pages. Data reaches a page as JSON, and its script shows it only as text."""
 
-from __future__ import annotations
-
 import base64
 import gzip
 import hashlib

@@ -1,7 +1,5 @@
 """Section 5 of the Volcano paper: how a text's tokens attend to the image, and where."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Attention while a model answers and while it critiques: for one case, and over a run."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

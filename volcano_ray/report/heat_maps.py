@@ -1,7 +1,5 @@
 """An explanation as a page on which each token shows its map, and as a picture."""
 
-from __future__ import annotations
-
 import base64
 import io
 import textwrap

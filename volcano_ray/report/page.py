@@ -1,7 +1,5 @@
 """One HTML file for one run, or for several side by side."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Mapping, Sequence

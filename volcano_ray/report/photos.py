@@ -1,7 +1,5 @@
 """Small copies of a run's photos, which together stay within the page's size."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """The papers' rows, for runs whose data and scoring are the full official ones."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple

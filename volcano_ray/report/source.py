@@ -1,7 +1,5 @@
 """A finished run, with the questions behind it. A run folder holds no photos, only their source."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

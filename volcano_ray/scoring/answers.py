@@ -1,7 +1,5 @@
 """Joins an answer file to its questions by identity, and finds the variants that it holds."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Whether one run is really better than another, and at what cost."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

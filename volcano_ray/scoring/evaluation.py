@@ -1,7 +1,5 @@
 """From answers to a summary's scores, and the files that go with them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

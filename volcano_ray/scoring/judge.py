@@ -1,7 +1,5 @@
 """A language model that grades answers."""
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import logging

@@ -1,7 +1,5 @@
 """Finds COCO's objects in a caption, for CHAIR."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Scores answers that are already in a file. Those of a run folder are scored in that folder."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext

@@ -1,17 +1,15 @@
 """Intervals and paired tests. Questions about one image go together, since they err together."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from volcano_ray.sample import Sample
 
-Totals: TypeAlias = Mapping[str, Any]  # 0 for a count that no unit has
-Metrics: TypeAlias = Callable[[Totals], dict[str, Any]]
+type Totals = Mapping[str, Any]  # 0 for a count that no unit has
+type Metrics = Callable[[Totals], dict[str, Any]]
 
 _DRAWS, _DRAWS_AT_ONCE = 2000, 200
 

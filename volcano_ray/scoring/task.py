@@ -1,13 +1,11 @@
 """What a benchmark provides."""
 
-from __future__ import annotations
-
 import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
@@ -17,8 +15,8 @@ from volcano_ray.sample import Sample
 from volcano_ray.scoring.statistics import Totals, Unit
 from volcano_ray.settings import Mode, flag
 
-Id: TypeAlias = str | int
-Answers: TypeAlias = Mapping[Id, str | None]
+type Id = str | int
+type Answers = Mapping[Id, str | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +40,7 @@ class Verdict(NamedTuple):
     official_value: Any = None  # what the official script made of the replies, if it has run
 
 
-Verdicts: TypeAlias = Mapping[Id, Verdict]
+type Verdicts = Mapping[Id, Verdict]
 
 
 class Task(ABC):

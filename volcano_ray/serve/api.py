@@ -1,7 +1,5 @@
 """The HTTP routes. They check a request, and send it to the replica that has its image."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import time
@@ -116,7 +114,7 @@ async def _events(head: Part, opening: list[Part], batches: Any) -> AsyncIterato
         yield "data: [DONE]\n\n"
     except ApiError as error:
         yield f"data: {json.dumps(error.body())}\n\n"
-    except (asyncio.CancelledError, GeneratorExit):
+    except asyncio.CancelledError, GeneratorExit:
         batches.cancel()
         raise
 

@@ -1,7 +1,5 @@
 """Puts the two deployments together, and sizes them for the cluster."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Who may call the API."""
 
-from __future__ import annotations
-
 import hashlib
 import hmac
 from urllib.parse import urlsplit

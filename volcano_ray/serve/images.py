@@ -1,7 +1,5 @@
 """A request's images: data URLs, and URLs on allowed hosts. Never a local file."""
 
-from __future__ import annotations
-
 import asyncio
 import io
 from collections.abc import Sequence

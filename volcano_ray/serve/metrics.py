@@ -1,7 +1,5 @@
 """A replica's figures, as Ray's Prometheus metrics."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from ray.serve.metrics import Counter, Gauge, Histogram

@@ -1,7 +1,5 @@
 """The deployment that hosts a Replica, for online requests and for batch jobs."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence

@@ -1,7 +1,5 @@
 """What a chat completion request may hold, and OpenAI's shape for an error."""
 
-from __future__ import annotations
-
 import random
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self

@@ -1,7 +1,5 @@
 """An answer, and its tokens on the way, as the parts of OpenAI's replies."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Starts the service, and takes it down again."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re

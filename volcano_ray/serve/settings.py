@@ -1,7 +1,5 @@
 """How the service is guarded and scaled."""
 
-from __future__ import annotations
-
 import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Benchmarks. Each module here is one, named as on the command line, with its class as `TASK`."""
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 from typing import TYPE_CHECKING

@@ -1,7 +1,5 @@
 """CHAIR (Rohrbach et al., 2018): objects that a caption names and its photo lacks."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """GAVIE (Liu et al., 2023): instructions that may presuppose what is absent, judged 0 to 10."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """MMBench (Liu et al., 2023): a question is right only if every rotation of its options is."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import io

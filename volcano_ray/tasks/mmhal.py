@@ -1,7 +1,5 @@
 """MMHal-Bench (Sun et al., 2023): 96 open questions, judged from 0 to 6."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any

@@ -1,7 +1,5 @@
 """MM-Vet (Yu et al., 2023): 218 open questions over six capabilities, judged from 0 to 1."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress

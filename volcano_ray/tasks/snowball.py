@@ -1,7 +1,5 @@
 """MMHalSnowball (Zhong et al., 2024): does a false first round turn a right answer wrong?"""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import defaultdict

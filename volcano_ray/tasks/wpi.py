@@ -1,7 +1,5 @@
 """Who Provides This Image (Zhong et al., 2024): has a method simply thrown the history away?"""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Which records each step takes, and which worker gets them."""
 
-from __future__ import annotations
-
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The records to train on, and an account of those that cannot be."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections import Counter

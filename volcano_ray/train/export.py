@@ -1,7 +1,5 @@
 """Writes the trained model in Hugging Face's format, whatever format it came in."""
 
-from __future__ import annotations
-
 import copy
 import shutil
 import tempfile

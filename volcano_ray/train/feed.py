@@ -1,7 +1,5 @@
 """Ray Data's two passes over the records: to measure them, and to pack each step's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache

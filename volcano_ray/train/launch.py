@@ -1,7 +1,5 @@
 """Places the workers on the cluster, and follows them from the driver."""
 
-from __future__ import annotations
-
 import queue
 import threading
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Transformers' processors that give the very ids and pixels that training saw."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tokenizers.processors import TemplateProcessing

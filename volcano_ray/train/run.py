@@ -1,7 +1,5 @@
 """A resumable training run: from records to a folder that holds the model."""
 
-from __future__ import annotations
-
 import hashlib
 import tempfile
 import time

@@ -1,7 +1,5 @@
 """What each of Ray Train's workers does."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import time

@@ -1,7 +1,5 @@
 """One worker's share of a model under DeepSpeed ZeRO-3. Every worker must make the same calls."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """POPE (Li et al., EMNLP 2023): yes/no questions about whether an object is in a photo."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

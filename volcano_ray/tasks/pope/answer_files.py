@@ -1,7 +1,5 @@
 """Finds the question behind each row of an answer file: ours, LLaVA's or POPE's own."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress

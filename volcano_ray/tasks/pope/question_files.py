@@ -1,7 +1,5 @@
 """POPE's three published forms: the official files, LLaVA's, and Hugging Face's Parquet."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import suppress
