@@ -15,7 +15,7 @@ from tests.support.cluster import answers_in, ray_head, wait_until
 from tests.support.data import ROOT, photo, shared
 from tests.test_batch import rows_written, write_questions
 from volcano_ray import InputError, MethodSettings, ModelSettings, storage
-from volcano_ray.batch.autoscaler import node_groups
+from volcano_ray.runtime.autoscaler import node_groups
 from volcano_ray.serve.settings import ServeSettings
 from volcano_ray.settings import split_settings
 

@@ -17,13 +17,13 @@ from pyarrow import parquet
 from tests.support.data import photo
 from tests.support.processes import python
 from volcano_ray import InputError
-from volcano_ray.batch import resume
 from volcano_ray.batch.grouping import blocks
 from volcano_ray.batch.pool import Pool
-from volcano_ray.inputs import json_stream
+from volcano_ray.data import json_stream
 from volcano_ray.inputs.spool import Spool
 from volcano_ray.inputs.user_files import read_questions
-from volcano_ray.run_folder import RunFolder
+from volcano_ray.runs import identity
+from volcano_ray.runs.folder import RunFolder
 from volcano_ray.sample import Message, Outcome, Sample
 from volcano_ray.settings import MethodSettings, ModelSettings
 
@@ -281,8 +281,8 @@ def test_distant_folders_with_the_same_file_names_are_different_runs(tmp_path):
     pool = Pool(model=model, method=MethodSettings(), least=1, most=1, cpus=0, gpus=0)
 
     def location(images):
-        manifest = resume.describe("run", pool, read_questions(file, images=images))
-        return resume.run_location(None, manifest)
+        manifest = identity.describe("run", pool, read_questions(file, images=images))
+        return identity.run_location(None, manifest)
 
     assert location("s3://photos/monday") != location("s3://photos/tuesday")
     assert location(str(tmp_path)) == location(str(tmp_path.parent))

@@ -10,7 +10,7 @@ from volcano_ray.choices import read_yes_no
 from volcano_ray.inputs import built_in
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.phrases import SHORT_ANSWER
-from volcano_ray.run_folder import RunFolder, json_line
+from volcano_ray.runs.folder import RunFolder, json_line
 from volcano_ray.sample import Outcome, Sample
 from volcano_ray.scoring import CASES_FILE
 

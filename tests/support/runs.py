@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from volcano_ray import MethodSettings, ModelSettings
 from volcano_ray.report.source import recorded
-from volcano_ray.run_folder import RunFolder
+from volcano_ray.runs.folder import RunFolder
 from volcano_ray.sample import Outcome
 from volcano_ray.scoring.answers import by_variant, with_betas
 from volcano_ray.scoring.evaluation import evaluate

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from volcano_ray import storage
-from volcano_ray.batch.cluster import connect
 from volcano_ray.batch.grouping import image_key, pieces
-from volcano_ray.batch.nodes import SharedPaths
-from volcano_ray.batch.packed import packed
 from volcano_ray.batch.pool import plan_pool
 from volcano_ray.batch.worker import DatasetWorker
 from volcano_ray.inputs.user_files import COLUMNS, check_columns
+from volcano_ray.runtime.cluster import connect
+from volcano_ray.runtime.nodes import SharedPaths
+from volcano_ray.runtime.packed import packed
 from volcano_ray.sample import Sample, carried_name, locate
 from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from volcano_ray.batch import grouping
-from volcano_ray.batch.nodes import SharedPaths
-from volcano_ray.batch.packed import dataset_of, values_of
 from volcano_ray.batch.pool import Pool
 from volcano_ray.batch.shelf import Shelf
 from volcano_ray.batch.worker import Report, RunWorker
 from volcano_ray.errors import VolcanoError
 from volcano_ray.inputs.questions import Questions
+from volcano_ray.runtime.nodes import SharedPaths
+from volcano_ray.runtime.packed import dataset_of, values_of
 from volcano_ray.sample import Sample
 
 if TYPE_CHECKING:

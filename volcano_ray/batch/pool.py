@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from volcano_ray.batch.keys import Keys
-from volcano_ray.batch.nodes import Nodes, SharedPaths, cluster_nodes, say_if_taken, usable_gpus
 from volcano_ray.batch.served import find_served
 from volcano_ray.batch.shelf import Shelf
 from volcano_ray.batch.worker import Orders
 from volcano_ray.errors import InputError
 from volcano_ray.methods import check_runs_remotely
 from volcano_ray.models.identity import default_mode, pin
+from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.nodes import Nodes, SharedPaths, cluster_nodes, say_if_taken, usable_gpus
 from volcano_ray.settings import MethodSettings, ModelSettings
 
 if TYPE_CHECKING:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from volcano_ray.batch import resume
-from volcano_ray.batch.cluster import connect
 from volcano_ray.batch.pipeline import stream_reports
 from volcano_ray.batch.pool import plan_pool, served_pool
 from volcano_ray.batch.watcher import Watcher
 from volcano_ray.batch.worker import Report
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.run_folder import RunFolder
+from volcano_ray.runs import identity
+from volcano_ray.runs.folder import RunFolder
+from volcano_ray.runtime.cluster import connect
 from volcano_ray.sample import Outcome
 from volcano_ray.scoring import CASES_FILE, REPORT_FILE, SCORES_FILE, SUMMARY_FORMAT
 from volcano_ray.settings import MethodSettings, ModelSettings
@@ -46,11 +46,11 @@ def run(
     began = time.monotonic()
     connect(served)
     pool = served_pool(served, method) if served else plan_pool(model, method, replicas)
-    manifest = resume.describe(task, pool, questions)
-    folder = RunFolder(resume.run_location(out, manifest))
+    manifest = identity.describe(task, pool, questions)
+    folder = RunFolder(identity.run_location(out, manifest))
     samples = questions.samples
     with folder.locked():
-        done, earlier_seconds = resume.reopen(folder, manifest, questions)
+        done, earlier_seconds = identity.reopen(folder, manifest, questions)
         resumed = len(done)
         watcher.announce(folder.location, pool.model, pool.method)
         watcher.begin("questions", resumed, len(samples))

@@ -5,10 +5,10 @@ import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from volcano_ray.batch.crashes import ReplicaDied
 from volcano_ray.batch.grouping import image_key
-from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.runtime.crashes import ReplicaDied
+from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.sample import Outcome, Sample
 from volcano_ray.settings import MethodSettings, ModelSettings
 

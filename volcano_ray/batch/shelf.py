@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from volcano_ray.batch.nodes import this_node
 from volcano_ray.inputs.spool import is_spooled
+from volcano_ray.runtime.nodes import this_node
 from volcano_ray.sample import Sample
 
 

@@ -12,15 +12,15 @@ from queue import SimpleQueue
 
 import pyarrow as pa
 
-from volcano_ray.batch.crashes import CrashGuard
-from volcano_ray.batch.keys import Keys
-from volcano_ray.batch.nodes import SharedPaths
-from volcano_ray.batch.packed import packed, unpacked
 from volcano_ray.batch.served import ServedReplica
 from volcano_ray.batch.shelf import Shelf
 from volcano_ray.errors import VolcanoError
 from volcano_ray.replica import Replica, load_for_good
-from volcano_ray.run_folder import outcome_columns
+from volcano_ray.runs.folder import outcome_columns
+from volcano_ray.runtime.crashes import CrashGuard
+from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.nodes import SharedPaths
+from volcano_ray.runtime.packed import packed, unpacked
 from volcano_ray.sample import Outcome, Sample
 from volcano_ray.settings import MethodSettings, ModelSettings
 

@@ -13,15 +13,15 @@ from typing import Any
 import pyarrow as pa
 
 from volcano_ray import storage
-from volcano_ray.batch import resume
-from volcano_ray.batch.cluster import connect
-from volcano_ray.batch.keys import Keys
-from volcano_ray.batch.nodes import this_node
-from volcano_ray.batch.packed import dataset_of, packed, unpacked, values_of
 from volcano_ray.batch.watcher import Watcher
 from volcano_ray.builders.teacher import Dropped, Teacher
 from volcano_ray.errors import InputError, SampleError, VolcanoError
-from volcano_ray.run_folder import RunFolder, json_line
+from volcano_ray.runs import identity
+from volcano_ray.runs.folder import RunFolder, json_line
+from volcano_ray.runtime.cluster import connect
+from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.nodes import this_node
+from volcano_ray.runtime.packed import dataset_of, packed, unpacked, values_of
 from volcano_ray.scoring import SUMMARY_FORMAT
 
 # Takes a unit of work, and the teacher if there is one. Gives what JSON can hold.
@@ -130,10 +130,10 @@ def building(
     task: str, chosen: Mapping[str, Any], out: str | None, teacher: Teacher | None, watcher: Watcher
 ) -> Iterator[Build]:
     """`chosen` is all that decides the result, by the name of its flag."""
-    manifest = resume.identify(task, None, {**chosen, "teacher": teacher and teacher.name})
-    folder = RunFolder(resume.run_location(out, manifest), "build")
+    manifest = identity.identify(task, None, {**chosen, "teacher": teacher and teacher.name})
+    folder = RunFolder(identity.run_location(out, manifest), "build")
     with folder.locked():
-        resume.claim(folder, manifest, is_begun=storage.is_folder(f"{folder.location}/parts"))
+        identity.claim(folder, manifest, is_begun=storage.is_folder(f"{folder.location}/parts"))
         watcher.announce(folder.location, None)
         if teacher and not folder.read("summary.json"):
             teacher.check_endpoint()

@@ -37,7 +37,7 @@ def evaluate(
 ) -> None:
     """Answer a benchmark and score it."""
     from volcano_ray.report.source import recorded
-    from volcano_ray.run_folder import RunFolder
+    from volcano_ray.runs.folder import RunFolder
     from volcano_ray.sample import Outcome
     from volcano_ray.scoring import answers, evaluation
 

@@ -68,9 +68,9 @@ def explain(
     ):
         raise InputError(f"{image} would be written over: choose another --out")
     chat = None if run else read_chat(str(image), str(question), history)
-    from volcano_ray.batch.resume import run_location
     from volcano_ray.report import explain as explaining
     from volcano_ray.report.source import SavedRun
+    from volcano_ray.runs.identity import run_location
 
     if chat:
         words = [word.strip() for word in tokens.split(",") if word.strip()]

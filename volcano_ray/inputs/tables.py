@@ -13,8 +13,8 @@ from zipfile import BadZipFile
 import pyarrow as pa
 
 from volcano_ray import storage
+from volcano_ray.data.json_stream import JsonStream
 from volcano_ray.errors import InputError
-from volcano_ray.inputs.json_stream import JsonStream
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = (".csv", ".tsv")

@@ -7,7 +7,7 @@ from volcano_ray import storage, tasks
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.inputs.tables import read_rows
-from volcano_ray.run_folder import RunFolder
+from volcano_ray.runs.folder import RunFolder
 from volcano_ray.sample import Sample
 from volcano_ray.scoring.answers import plain_id
 

@@ -6,7 +6,7 @@ from typing import Any
 from volcano_ray import storage
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.tables import read_rows
-from volcano_ray.run_folder import RunFolder
+from volcano_ray.runs.folder import RunFolder
 from volcano_ray.scoring import SCORES_FILE, SUMMARY_FORMAT
 from volcano_ray.scoring.evaluation import paired
 from volcano_ray.scoring.statistics import Unit

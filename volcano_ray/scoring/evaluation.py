@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from volcano_ray.run_folder import RunFolder
+from volcano_ray.runs.folder import RunFolder
 from volcano_ray.sample import Sample
 from volcano_ray.scoring import CASES_FILE, SCORES_FILE
 from volcano_ray.scoring import answers as answer_sets

@@ -8,7 +8,7 @@ from typing import Any
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
-from volcano_ray.run_folder import MANIFEST, RunFolder
+from volcano_ray.runs.folder import MANIFEST, RunFolder
 from volcano_ray.sample import Sample
 from volcano_ray.scoring import SUMMARY_FORMAT
 from volcano_ray.scoring.answers import ONLY, Joined, join, texts

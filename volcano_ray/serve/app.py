@@ -7,11 +7,11 @@ from typing import Any
 from ray import serve
 from ray.serve import Application
 
-from volcano_ray.batch.keys import Keys
-from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.batch.pool import Pool, plan_pool
 from volcano_ray.batch.served import MODEL_DEPLOYMENT, Served
 from volcano_ray.errors import InputError
+from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.serve.api import Api, routes
 from volcano_ray.serve.gate import Gate
 from volcano_ray.serve.model import Model

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, cast
 
-from volcano_ray.batch.keys import Keys
-from volcano_ray.batch.nodes import SharedPaths
 from volcano_ray.batch.worker import load_replica
 from volcano_ray.chat import Answer, Conversation, Token
 from volcano_ray.errors import InputError, SampleError, TooLong, VolcanoError
+from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.sample import Outcome, Sample
 from volcano_ray.serve.metrics import Metrics
 from volcano_ray.serve.protocol import ApiError

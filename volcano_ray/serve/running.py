@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-from volcano_ray.batch import cluster
 from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.runtime import cluster
 from volcano_ray.serve.settings import API_KEY_VARIABLE, ServeSettings, is_loopback
 from volcano_ray.settings import MethodSettings, ModelSettings
 

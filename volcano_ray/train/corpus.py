@@ -11,7 +11,7 @@ from volcano_ray import storage
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.conversations import image_root, read_conversations
 from volcano_ray.inputs.record import Record
-from volcano_ray.run_folder import RunFolder
+from volcano_ray.runs.folder import RunFolder
 from volcano_ray.stage_prompts import StagePrompts
 from volcano_ray.train import batches
 from volcano_ray.train.feed import Feed, Measured

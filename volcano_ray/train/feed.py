@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from volcano_ray.batch.keys import Keys
-from volcano_ray.batch.nodes import SharedPaths, this_node
-from volcano_ray.batch.packed import dataset_of, packed, unpacked, values_of
 from volcano_ray.errors import SampleError, VolcanoError
 from volcano_ray.inputs.record import Record
+from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.nodes import SharedPaths, this_node
+from volcano_ray.runtime.packed import dataset_of, packed, unpacked, values_of
 from volcano_ray.settings import ModelSettings
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from volcano_ray import storage
-from volcano_ray.batch.nodes import cluster_nodes, say_if_taken, usable_gpus
 from volcano_ray.batch.pool import cpu_replicas
 from volcano_ray.errors import InputError, VolcanoError
 from volcano_ray.models.identity import pin
+from volcano_ray.runtime.nodes import cluster_nodes, say_if_taken, usable_gpus
 from volcano_ray.settings import CPU_MODEL, ModelSettings
 from volcano_ray.train.worker import CHECKPOINTS, Assignment
 

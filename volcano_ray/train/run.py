@@ -9,13 +9,13 @@ from dataclasses import asdict
 from typing import Any
 
 from volcano_ray import storage
-from volcano_ray.batch import resume
-from volcano_ray.batch.cluster import connect
-from volcano_ray.batch.keys import Keys
-from volcano_ray.batch.nodes import SharedPaths, this_node
 from volcano_ray.batch.watcher import Watcher
 from volcano_ray.models.identity import default_mode
-from volcano_ray.run_folder import MANIFEST, RunFolder, json_line
+from volcano_ray.runs import identity
+from volcano_ray.runs.folder import MANIFEST, RunFolder, json_line
+from volcano_ray.runtime.cluster import connect
+from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.nodes import SharedPaths, this_node
 from volcano_ray.scoring import SUMMARY_FORMAT
 from volcano_ray.settings import ModelSettings
 from volcano_ray.train.corpus import Corpus
@@ -45,11 +45,11 @@ def train(
         "data": training.digest(),
         "validation": validation.digest(),
     }
-    manifest = resume.identify("train", placed.model, chosen)
-    folder = RunFolder(resume.run_location(out, manifest), "training")
+    manifest = identity.identify("train", placed.model, chosen)
+    folder = RunFolder(identity.run_location(out, manifest), "training")
     with folder.locked():
         finished = folder.read("summary.json")
-        resume.claim(folder, manifest, is_begun=bool(finished or _has_checkpoint(folder)))
+        identity.claim(folder, manifest, is_begun=bool(finished or _has_checkpoint(folder)))
         watcher.announce(folder.location, placed.model)
         if finished:
             folder.remove(CHECKPOINTS)

@@ -16,7 +16,7 @@ from volcano_ray.errors import InputError, SampleError
 from volcano_ray.images import load_image
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.models.repository import Repository
-from volcano_ray.run_folder import RunFolder
+from volcano_ray.runs.folder import RunFolder
 from volcano_ray.sample import ImageSource, Outcome, Sample
 from volcano_ray.settings import ModelSettings, flag, home_folder
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from volcano_ray.batch.autoscaler import GPUS_VARIABLE, node_groups
 from volcano_ray.errors import InputError
+from volcano_ray.runtime.autoscaler import GPUS_VARIABLE, node_groups
 from volcano_ray.settings import ModelSettings
 
 _MOST_FOLDERS = 64

@@ -1,0 +1,1 @@
+"""What concerns the Ray cluster: connecting, resources, secrets and faults."""
