@@ -13,6 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
+from volcano_ray.inputs.spool import Spool
+from volcano_ray.inputs.user_files import read_questions
 
 from tests.support.data import photo
 from tests.support.processes import python
@@ -20,8 +22,6 @@ from volcano_ray import InputError
 from volcano_ray.batch.grouping import blocks
 from volcano_ray.batch.pool import Pool
 from volcano_ray.data import json_stream
-from volcano_ray.inputs.spool import Spool
-from volcano_ray.inputs.user_files import read_questions
 from volcano_ray.runs import identity
 from volcano_ray.runs.folder import RunFolder
 from volcano_ray.sample import Message, Outcome, Sample

@@ -1,16 +1,21 @@
 """Local paths and object-storage URLs, through pyarrow's filesystems."""
 
+import heapq
 import os
 import re
+import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
 import pyarrow as pa
 from pyarrow import fs
 
 from volcano_ray.errors import InputError, VolcanoError
+
+_NAMES_AT_ONCE = 250_000
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
@@ -56,26 +61,53 @@ def read_file(location: str) -> bytes | None:
         raise VolcanoError(f"cannot read {location}: {error}") from error
 
 
-def write_file(location: str, chunks: Iterable[bytes | pa.Buffer]) -> None:
-    """Whole or not at all. Object stores are so already; a local file is renamed into place."""
+def write_file(
+    location: str, chunks: Iterable[bytes | pa.Buffer], *, durable: bool = False
+) -> None:
+    """Whole or not at all. A `durable` file is whole even after a power failure."""
     filesystem, path = resolve(location)
     folder, is_local = os.path.dirname(path), isinstance(filesystem, fs.LocalFileSystem)
-    draft = f"{folder}/.draft-{uuid.uuid4().hex}" if is_local else path
-    if not is_local:  # closing a stream, even on Ctrl-C, would commit what it had
-        chunks = [b"".join(chunks)]
+    # An object store would commit what it had if its stream were closed early, as on Ctrl-C.
+    draft = f"{folder if is_local else tempfile.gettempdir()}/.draft-{uuid.uuid4().hex}"
     try:
-        filesystem.create_dir(folder)
-        with filesystem.open_output_stream(draft, buffer_size=2**20) as file:
-            for chunk in chunks:
-                file.write(chunk)
+        if is_local:
+            filesystem.create_dir(folder)
+        with open(draft, "w+b", buffering=2**20) as file:
+            if not is_local:
+                os.remove(draft)  # so that a kill leaves nothing
+            file.writelines(chunks)
+            file.seek(0)
+            if not is_local:
+                fs.copy_files(f"/dev/fd/{file.fileno()}", path, destination_filesystem=filesystem)
+            elif durable:
+                os.fsync(file)
         if is_local:
             os.replace(draft, path)
     except OSError as error:
         raise VolcanoError(f"cannot write {location}: {error}") from error
     finally:
-        if is_local:
-            with suppress(OSError):
-                os.remove(draft)
+        with suppress(OSError):
+            os.remove(draft)
+
+
+class Stamp(NamedTuple):
+    """What changes when a file does, and can be had without reading it."""
+
+    size: int
+    modified: int
+    identity: tuple[int, ...] = ()  # of a local file: `cp -p` and `touch` cannot keep these
+
+
+def stamp(location: str) -> Stamp | None:
+    if "://" in location:
+        filesystem, path = resolve(location)
+        info = filesystem.get_file_info(path)
+        return Stamp(info.size, info.mtime_ns) if info.is_file else None
+    try:
+        found = os.stat(location)
+    except OSError, ValueError:
+        return None
+    return Stamp(found.st_size, found.st_mtime_ns, (found.st_ctime_ns, found.st_ino))
 
 
 def exists(location: str) -> bool:
@@ -122,3 +154,30 @@ def list_files(folder: str, *, recursive: bool = False) -> list[str]:
     start, found = len(resolve(folder)[1]), entries(folder, recursive=recursive)
     names = (info.path[start:].lstrip("/") for info in found if info.is_file)
     return sorted(name for name in names if "/." not in f"/{name}")
+
+
+def walk(folder: str) -> Iterator[str]:
+    """As `list_files` with `recursive`, in bounded memory and only as far as it is read."""
+    last = ""
+    while True:
+        names = heapq.nsmallest(_NAMES_AT_ONCE, filter(last.__lt__, _children(folder)))
+        for last in names:
+            if last.endswith("/"):
+                yield from (last + name for name in walk(f"{folder}/{last[:-1]}"))
+            else:
+                yield last
+        if len(names) < _NAMES_AT_ONCE:
+            return
+
+
+def _children(folder: str) -> Iterator[str]:
+    """A folder's name ends in a slash."""
+    if "://" in folder:
+        found = ((info.base_name, not info.is_file) for info in entries(folder))
+        yield from (name + "/" * is_folder for name, is_folder in found if name[0] != ".")
+        return
+    try:
+        with os.scandir(folder) as listing:
+            yield from (e.name + "/" * e.is_dir() for e in listing if e.name[0] != ".")
+    except OSError as error:
+        raise InputError(f"cannot list {folder}: {error}") from error

@@ -1,13 +1,16 @@
-"""Keeps an image's questions together, so that one actor reads and encodes it once."""
+"""Keeps an image's questions together, so that one replica reads and encodes it once."""
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from volcano_ray.sample import ImageSource, Sample
+from volcano_ray.sample import Sample
 
-_MOST_ROWS = 128
+
+class BlockSize(NamedTuple):
+    least: int  # a block takes whole images until it has this many questions
+    most_of_an_image: int = 128  # one with more is split, to be shared out and saved in parts
 
 
 def image_key(sample: Sample) -> str:
@@ -16,23 +19,17 @@ def image_key(sample: Sample) -> str:
     return hashlib.sha256(first if isinstance(first, bytes) else ascii(first).encode()).hexdigest()
 
 
-def pieces(rows: list[int]) -> Iterator[list[int]]:
-    """An image with very many questions is split, to be shared out and saved in parts."""
-    return (rows[at : at + _MOST_ROWS] for at in range(0, len(rows), _MOST_ROWS))
-
-
-def blocks(
-    samples: Mapping[int, Sample], address: Callable[[ImageSource], ImageSource], least_rows: int
-) -> Iterator[dict[int, Sample]]:
-    """Whole images, in order of first mention, with only what a worker needs."""
-    groups: dict[str, list[int]] = defaultdict(list)
+def group(samples: Mapping[int, Sample], size: BlockSize) -> Iterator[list[int]]:
+    """Each block's rows. Images come in order of first mention."""
+    groups: dict[object, list[int]] = defaultdict(list)
     for row, sample in samples.items():
-        groups[image_key(sample)].append(row)
-    block: dict[int, Sample] = {}
-    for rows in (part for group in groups.values() for part in pieces(group)):
-        block |= {row: replace(samples[row], columns={}).with_images(address) for row in rows}
-        if len(block) >= least_rows:
-            yield block
-            block = {}
+        groups[sample.images[:1] or sample.messages].append(row)
+    block: list[int] = []
+    for rows in groups.values():
+        for at in range(0, len(rows), size.most_of_an_image):
+            block += rows[at : at + size.most_of_an_image]
+            if len(block) >= size.least:
+                yield block
+                block = []
     if block:
         yield block

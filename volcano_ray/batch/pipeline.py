@@ -1,67 +1,88 @@
-"""Sends a run's samples through Ray Data, and yields the reports as they finish."""
+"""Sends a run's blocks through Ray Data, and yields the replicas' reports."""
 
-import logging
-import queue
-import threading
 import time
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from math import ceil
+from typing import TYPE_CHECKING, NamedTuple
 
-from volcano_ray.batch import grouping
+from volcano_ray.batch.blocks import Block, Reader
 from volcano_ray.batch.pool import Pool
-from volcano_ray.batch.shelf import Shelf
-from volcano_ray.batch.worker import Report, RunWorker
-from volcano_ray.errors import VolcanoError
-from volcano_ray.inputs.questions import Questions
+from volcano_ray.batch.saving import Destination, Report
+from volcano_ray.batch.worker import RunWorker
+from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.runtime.ledger import Ledger
 from volcano_ray.runtime.nodes import SharedPaths
-from volcano_ray.runtime.packed import dataset_of, values_of
-from volcano_ray.sample import Sample
+from volcano_ray.runtime.packed import dataset_of, stream_of, values_of
 
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-_MOST_BYTES_IN_BLOCKS = 16 * 2**20  # of embedded images; fewer are not worth another process
-_SECONDS_BETWEEN_YIELDS = 1.0  # so that a fast run does not write a part for every block
+_MOST_BYTES_FROM_THE_DRIVER = 32 * 2**20  # of embedded images; fewer are not worth a process
+_ROWS_AHEAD = 4096  # for each replica: enough to last while the next chunk is read
+_ALLOWANCE = "rows allowed"
+
+
+class BadInput(InputError):
+    """Found late, by the reader. All that came before its chunk has been answered."""
+
+
+class _Unreadable(NamedTuple):
+    error: VolcanoError
 
 
 def stream_reports(
-    samples: Mapping[int, Sample], questions: Questions, pool: Pool
-) -> Iterator[list[Report]]:
-    """Yields what has finished since the last time. What finished before a fault comes first."""
-    paths = SharedPaths.among(pool.model, questions.paths())
-    address, shelf = questions.locate, None
-    if questions.spool and questions.spool.mentioned_bytes > _MOST_BYTES_IN_BLOCKS:
-        address, shelf = questions.address, Shelf(questions.spool.folder)
-    blocks = dataset_of(grouping.blocks(samples, address, pool.block_rows))
-    answered = pool.sized_for(len(samples)).map(blocks, RunWorker, paths, shelf)
-    arrivals: queue.SimpleQueue[Report | BaseException | None] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=(answered, arrivals), daemon=True).start()
-    not_before = 0.0
-    while True:
-        reports, arrival = [], arrivals.get()
-        while isinstance(arrival, Report):
-            reports.append(arrival)
-            for warning in arrival.warnings:
-                logging.getLogger(__name__).warning(warning)
-            try:
-                arrival = arrivals.get(timeout=max(0.0, not_before - time.monotonic()))
-            except queue.Empty:
-                break
-        if reports:
-            yield reports
-        not_before = time.monotonic() + _SECONDS_BETWEEN_YIELDS
-        if isinstance(arrival, BaseException):
-            raise arrival
-        if arrival is None:
-            return
+    reader: Reader, pool: Pool, paths: SharedPaths, destination: Destination
+) -> Iterator[Report]:
+    ledger, allowed, finished = Ledger(), _ROWS_AHEAD, 0
+    if reader.whole and reader.whole.embedded_bytes <= _MOST_BYTES_FROM_THE_DRIVER:
+        blocks, pool = _at_once(reader, pool)
+    else:
+        ledger[_ALLOWANCE] = allowed
+        blocks = stream_of(partial(_paced, reader, pool, ledger))
+    replicas: set[str] = set()
+    fault = None
+    for arrival in _arrivals(pool.map(blocks, RunWorker, paths, destination, ledger=ledger)):
+        if isinstance(arrival, _Unreadable):
+            fault = arrival.error
+            continue
+        yield arrival
+        finished += arrival.rows
+        replicas.add(arrival.replica)
+        ahead = max(_ROWS_AHEAD, 2 * pool.rows_at_once) * (len(replicas) + 1)
+        if finished + ahead > allowed + _ROWS_AHEAD // 8:
+            ledger[_ALLOWANCE] = allowed = finished + ahead
+    if fault:
+        raise BadInput(str(fault)) if isinstance(fault, InputError) else fault
 
 
-def _receive(answered: Dataset, arrivals: queue.SimpleQueue[Report | BaseException | None]) -> None:
+def _at_once(reader: Reader, pool: Pool) -> tuple[Dataset, Pool]:
+    """Ray deals blocks out by turns, so no replica may have room for more than its share."""
+    blocks = list(reader.blocks(pool.block_size))
+    if len(blocks) <= pool.least * pool.blocks_at_once and pool.least > 1:
+        blocks.sort(key=lambda block: -len(block.samples))
+        pool = replace(pool, blocks_at_once=ceil(len(blocks) / pool.least))
+    return dataset_of(blocks), pool
+
+
+def _paced(reader: Reader, pool: Pool, ledger: Ledger) -> Iterator[Block | _Unreadable]:
+    """Ray would let it read gigabytes ahead, and small blocks wait in the driver's memory."""
+    sent = allowed = 0
     try:
-        for arrival in values_of(answered):
-            arrivals.put(arrival)
+        for block in reader.blocks(pool.block_size):
+            while sent >= allowed and sent >= (allowed := ledger[_ALLOWANCE]):
+                time.sleep(0.1)
+            yield block
+            sent += len(block.samples)
     except VolcanoError as error:
-        arrivals.put(error)
-    except BaseException as error:
-        arrivals.put(VolcanoError(f"Ray stopped the run. {type(error).__name__}: {error}"))
-    arrivals.put(None)
+        yield _Unreadable(error)
+
+
+def _arrivals(answered: Dataset) -> Iterator[Report | _Unreadable]:
+    try:
+        yield from values_of(answered)
+    except VolcanoError:
+        raise
+    except Exception as error:
+        raise VolcanoError(f"Ray stopped the run. {type(error).__name__}: {error}") from error

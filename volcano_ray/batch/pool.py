@@ -1,16 +1,19 @@
 """Sizes the pool of replicas for the cluster, and maps units of work over it."""
 
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import TYPE_CHECKING
 
+from volcano_ray.batch.grouping import BlockSize
 from volcano_ray.batch.served import find_served
-from volcano_ray.batch.shelf import Shelf
 from volcano_ray.batch.worker import Orders
 from volcano_ray.errors import InputError
 from volcano_ray.methods import check_runs_remotely
 from volcano_ray.models.identity import default_mode, pin
 from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.ledger import Ledger
 from volcano_ray.runtime.nodes import Nodes, SharedPaths, cluster_nodes, say_if_taken, usable_gpus
+from volcano_ray.runtime.packed import forget_old_blocks
 from volcano_ray.settings import MethodSettings, ModelSettings
 
 if TYPE_CHECKING:
@@ -18,6 +21,14 @@ if TYPE_CHECKING:
 
 _MOST_THREADS = 16  # past this, a second CPU replica does better than a wider one
 _ROUNDS_WORTH_A_REPLICA = 4  # of as many blocks as it takes at once
+SMALLEST_BLOCKS = {"cpu": BlockSize(4), "cuda": BlockSize(8)}
+# Enough that an engine has the next blocks' questions while one block's last ones end.
+_BLOCKS_AT_ONCE = {"cpu": 24, "cuda": 96}
+# Each block costs Ray some milliseconds, so a large job has larger ones, and fewer at once.
+_BLOCKS_FOR_A_REPLICA, _MOST_GROWTH = 256, 8
+_PIECES_OF_A_SHARE = 6
+# Of the blocks that the replicas have room for. Ray's own bounds lie beyond what we let them take.
+_GROW_ABOVE, _SHRINK_BELOW = 0.6, 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,60 +39,112 @@ class Pool:
     most: int
     cpus: int
     gpus: int
+    block_size: BlockSize
+    blocks_at_once: int
+    is_fixed: bool = True
+    takes_new_nodes: bool = False  # and so may grow past `most`
     served: str | None = None  # the name of a `serve`, whose replicas one actor then feeds
-    served_replicas: int = 1
 
     @property
-    def block_rows(self) -> int:
-        """A block takes whole images until it has this many questions."""
-        return 8 if self.model.device == "cuda" else 4
-
-    @property
-    def blocks_at_once(self) -> int:
-        """Enough that an engine has the next blocks' questions while one block's last ones end."""
-        return min((96 if self.model.device == "cuda" else 24) * self.served_replicas, 1024)
+    def rows_at_once(self) -> int:
+        return self.blocks_at_once * self.block_size.least
 
     def sized_for(self, questions: int) -> Pool:
         """Ray Data grows a pool only on the nodes that are up. A replica that waits starts one."""
-        worth = questions // (_ROUNDS_WORTH_A_REPLICA * self.blocks_at_once * self.block_rows)
-        return replace(self, least=max(self.least, min(worth, self.most)))
+        worth = questions // (_ROUNDS_WORTH_A_REPLICA * self.rows_at_once)
+        least = max(self.least, min(worth, self.most))
+        rows, of_an_image = self.block_size
+        growth = min(max(questions // (least * rows * _BLOCKS_FOR_A_REPLICA), 1), _MOST_GROWTH)
+        if least > 1:
+            of_an_image = min(max(questions // (least * _PIECES_OF_A_SHARE), 1), of_an_image)
+        pool = replace(
+            self,
+            least=least,
+            block_size=BlockSize(min(rows * growth, of_an_image), of_an_image),
+            blocks_at_once=min(ceil(1.6 * self.blocks_at_once / growth), self.blocks_at_once),
+        )
+        return pool._open_to_new_nodes() if questions > self.rows_at_once else pool
+
+    def _open_to_new_nodes(self) -> Pool:
+        """With no limit of its own, only a CPU replica that books all its threads is kept apart."""
+        import ray
+
+        if self.is_fixed or self.gpus:
+            return self
+        threads = self.model.threads or 1
+        if ray.available_resources().get("CPU", 0) < self.least * threads:
+            return self
+        return replace(self, cpus=threads, takes_new_nodes=True)
 
     def map(
-        self, blocks: Dataset, worker: type, paths: SharedPaths, shelf: Shelf | None = None
+        self,
+        blocks: Dataset,
+        worker: type,
+        paths: SharedPaths,
+        *arguments: object,
+        ledger: Ledger | None = None,
     ) -> Dataset:
+        """Each `worker` is made of its orders and the `arguments`."""
         from ray.data import ActorPoolStrategy
 
         if not self.served:
             paths.check_on_nodes(with_gpu=self.gpus > 0)
-        keys = Keys.of(self.model)
         orders = Orders(
             model=self.model,
             method=self.method,
-            keys=keys,
+            keys=Keys.of(self.model),
             paths=paths,
-            shelf=shelf,
+            ledger=ledger or Ledger(),
+            starting=self.least,
             served=self.served,
         )
-        return blocks.map_batches(
+        answered = blocks.map_batches(
             worker,
             batch_size=None,
             batch_format="pyarrow",
-            fn_constructor_args=(orders,),
+            fn_constructor_args=(orders, *arguments),
             compute=ActorPoolStrategy(
                 min_size=self.least,
-                max_size=self.most,
+                max_size=None if self.takes_new_nodes else self.most,
                 max_concurrent_calls_per_actor=self.blocks_at_once,
+                max_tasks_in_flight_per_actor=self.blocks_at_once,  # none waits in a busy one
             ),
             num_cpus=self.cpus,
             num_gpus=self.gpus,
         )
+        scaling = answered.context.autoscaling_config
+        scaling.actor_pool_util_upscaling_threshold = _GROW_ABOVE
+        scaling.actor_pool_util_downscaling_threshold = _SHRINK_BELOW
+        forget_old_blocks(answered)
+        return answered
 
 
 def served_pool(name: str, method: MethodSettings) -> Pool:
     model, replicas = find_served(name)
-    method = replace(method, mode=method.mode or default_mode(model))
-    sizes = {"least": 1, "most": 1, "cpus": 0, "gpus": 0}
-    return Pool(model=model, method=method, served=name, served_replicas=replicas, **sizes)
+    return Pool(
+        model=model,
+        method=replace(method, mode=method.mode or default_mode(model)),
+        least=1,
+        most=1,
+        cpus=0,
+        gpus=0,
+        block_size=SMALLEST_BLOCKS[model.device],
+        blocks_at_once=min(_BLOCKS_AT_ONCE[model.device] * replicas, 1024),
+        served=name,
+    )
+
+
+def settle(
+    model: ModelSettings, method: MethodSettings, *, has_gpu: bool
+) -> tuple[ModelSettings, MethodSettings]:
+    """Fills in the model, its revision and device, and the mode."""
+    model = pin(model, has_gpu=has_gpu)
+    mode = method.mode or default_mode(model)
+    if model.endpoint:
+        check_runs_remotely(mode)
+    else:
+        model = replace(model, device="cuda" if has_gpu else "cpu")
+    return model, replace(method, mode=mode)
 
 
 def plan_pool(
@@ -95,29 +158,29 @@ def plan_pool(
         raise InputError("--replicas must be at least 1")
     nodes = cluster_nodes()
     gpus = usable_gpus(nodes, model)
-    model = pin(model, has_gpu=gpus > 0)
-    mode = method.mode or default_mode(model)
-    cpus, most, needed = 0, 1, replicas or least or 1
+    model, method = settle(model, method, has_gpu=gpus > 0)
+    cpus, most, needed = 0, gpus, replicas or least or 1
     if model.endpoint:
-        check_runs_remotely(mode)
         replicas = 1  # so that --concurrency bounds the whole run
-    elif gpus:
-        model, most = replace(model, device="cuda"), gpus
-        if needed > gpus:
-            raise InputError(f"{needed} replicas need more GPUs than the cluster's {gpus}")
-    else:
+    elif not gpus:
         threads, most = cpu_replicas(nodes, model.threads, needed)
-        # One CPU stays unbooked on each node, or Ray Data's own tasks would wait for ever.
-        model, cpus = replace(model, device="cpu", threads=threads), threads - 1
-    least = least or replicas or 1
+        # One CPU stays unbooked on each node, or a user's own Ray Data tasks would wait for ever.
+        model, cpus = replace(model, threads=threads), threads - 1
+    elif needed > gpus:
+        raise InputError(f"{needed} replicas need more GPUs than the cluster's {gpus}")
+    least, device = least or replicas or 1, "cuda" if gpus else "cpu"
     say_if_taken(least, {"CPU": cpus, "GPU": min(gpus, 1)})
     return Pool(
         model=model,
-        method=replace(method, mode=mode),
+        method=method,
         least=least,
         most=replicas or most,
         cpus=cpus,
         gpus=min(gpus, 1),
+        block_size=SMALLEST_BLOCKS[device],
+        blocks_at_once=_BLOCKS_AT_ONCE[device],
+        is_fixed=bool(replicas),
+        takes_new_nodes=bool(gpus) and not replicas,
     )
 
 

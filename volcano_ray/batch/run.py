@@ -1,136 +1,167 @@
 """A resumable run: from questions to a folder with every answer and a summary."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any
 
-from volcano_ray.batch.pipeline import stream_reports
-from volcano_ray.batch.pool import plan_pool, served_pool
+from volcano_ray.batch.alone import answer_alone
+from volcano_ray.batch.blocks import Reader
+from volcano_ray.batch.following import Account, Bookkeeping, LargeBookkeeping
+from volcano_ray.batch.pipeline import BadInput, stream_reports
+from volcano_ray.batch.planning import Plan
+from volcano_ray.batch.saving import Destination, Report
 from volcano_ray.batch.watcher import Watcher
-from volcano_ray.batch.worker import Report
-from volcano_ray.inputs.questions import Questions
-from volcano_ray.runs import identity
+from volcano_ray.data.chunks import Chunk, Source
+from volcano_ray.errors import InputError
+from volcano_ray.runs import identity, resume
+from volcano_ray.runs.answers import write_answers
+from volcano_ray.runs.failures import Failures
 from volcano_ray.runs.folder import RunFolder
-from volcano_ray.runtime.cluster import connect
+from volcano_ray.runs.migration import earlier_location
+from volcano_ray.runs.parts import merge_parts
+from volcano_ray.runtime.nodes import SharedPaths
+from volcano_ray.runtime.tasks import beside_the_driver
 from volcano_ray.sample import Outcome
 from volcano_ray.scoring import CASES_FILE, REPORT_FILE, SCORES_FILE, SUMMARY_FORMAT
 from volcano_ray.settings import MethodSettings, ModelSettings
 
-Scorer = Callable[[list[Outcome], RunFolder], dict[str, Any]]
+type Scorer = Callable[[list[Outcome], RunFolder], dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Finished:
-    outcomes: list[Outcome]  # in input order
     summary: dict[str, Any]
+    failures: Failures
+    outcomes: list[Outcome]  # in input order, if the input was of one chunk
 
 
 def run(
     task: str,
-    questions: Questions,
+    source: Source,
     model: ModelSettings,
     method: MethodSettings,
     *,
     out: str | None,
     replicas: int | None,
     watcher: Watcher,
+    head: Chunk | None = None,
     served: str | None = None,
-    source: Mapping[str, Any] | None = None,
+    origin: Mapping[str, Any] | None = None,
     scorer: Scorer | None = None,
     before_answering: Callable[[], None] | None = None,
     keeps_judged: bool = False,
+    keep_going: bool = False,
 ) -> Finished:
-    """With `keeps_judged`, a whole run that has been judged since keeps its summary."""
-    began = time.monotonic()
-    connect(served)
-    pool = served_pool(served, method) if served else plan_pool(model, method, replicas)
-    manifest = identity.describe(task, pool, questions)
-    folder = RunFolder(identity.run_location(out, manifest))
-    samples = questions.samples
+    """`head` is the first chunk, if the caller has read it. `origin` goes into the summary.
+
+    With `keeps_judged`, a whole run that has been judged since keeps its summary.
+    """
+    began, head = time.monotonic(), head or next(source.chunks())
+    plan = Plan(model, method, replicas, served)
+    manifest = identity.describe(task, plan.model, plan.method, source, head)
+    folder = RunFolder(_location(out, manifest, source, head))
+    manifest["invocation"] = uuid.uuid4().hex[:12]
     with folder.locked():
-        done, earlier_seconds = identity.reopen(folder, manifest, questions)
-        resumed = len(done)
-        watcher.announce(folder.location, pool.model, pool.method)
-        watcher.begin("questions", resumed, len(samples))
-        pending = {row: sample for row, sample in enumerate(samples) if row not in done}
-        if pending and before_answering:
-            before_answering()
-        seconds = 0.0
-        latest: dict[str, Report] = {}
-        for reports in stream_reports(pending, questions, pool) if pending else ():
-            fresh = {row: each for report in reports for row, each in report.outcomes.items()}
-            done |= fresh
-            latest |= {r.replica: r for r in sorted([*latest.values(), *reports], key=_busy)}
-            seconds = max(map(_busy, latest.values()))
-            folder.write_part(samples, fresh, earlier_seconds + seconds)
-            _record_dtype(folder, manifest, reports[0])
-            watcher.advance(len(done), (len(done) - resumed) / seconds)
-        outcomes = [done[row] for row in range(len(samples))]
-        if keeps_judged and not pending and (judged := _judged_summary(folder)):
-            return Finished(outcomes, judged | {"resumed": resumed})
-        folder.write_answers(samples, outcomes)
-        counters: Counter[str] = Counter()
-        for report in latest.values():
-            counters.update(report.counters)
+        backlog = resume.reopen(folder, manifest, source, head)
+        names_mode = "mode" not in head.samples[0].overrides
+        watcher.announce(folder.location, plan.model, plan.method if names_mode else None)
+        total = max(head.total, backlog.index.rows + 1) if backlog.index.end else backlog.index.rows
+        watcher.begin("questions", backlog.answered, total, is_rough=bool(backlog.index.end))
+        account = Account(backlog.answered, watcher, keep_going=keep_going)
+        if backlog:
+            if before_answering:
+                before_answering()
+            _answer(folder, manifest, source, head, backlog, plan, total, account)
+        elif keeps_judged and (judged := _judged_summary(folder)):
+            return Finished(judged | {"resumed": backlog.answered}, Failures(), [])
+        writing = partial(write_answers, folder.location)
+        tally = beside_the_driver(writing).result() if head.end else writing()
         summary = {
             "format": SUMMARY_FORMAT,
             "task": task,
             "out": folder.location,
-            **_tally(outcomes),
+            **tally.summary(),
             "metrics": {},
             "groups": {},
             "official": None,
-            "source": source,
+            "source": origin,
             "settings": manifest["settings"],
-            "model_revision": pool.model.revision,
+            "model_revision": plan.model.revision,
             "dtypes": manifest["dtypes"],
-            "resumed": resumed,
-            "replicas": len(latest),
-            "counters": dict(counters),
+            **account.summary(),
             "timings": {
                 "total_seconds": time.monotonic() - began,
-                "answering_seconds": seconds,
-                "run_seconds": earlier_seconds + seconds,
+                "answering_seconds": account.seconds,
+                "run_seconds": backlog.seconds + account.seconds,
             },
         }
         for stale in (SCORES_FILE, CASES_FILE, REPORT_FILE):
             folder.remove(stale)
         folder.write_summary(summary)  # so that the run is whole even if its judge fails
         if scorer:
-            summary |= scorer(outcomes, folder)
+            summary |= scorer(tally.outcomes, folder)
             folder.write_summary(summary)
-    return Finished(outcomes, summary)
+    return Finished(summary, tally.failures, tally.outcomes)
+
+
+def _location(out: str | None, manifest: Mapping[str, Any], source: Source, head: Chunk) -> str:
+    rows = "".join(head.digests)
+    if not head.end:
+        return identity.run_location(out, manifest, rows)
+    location = identity.run_location(out, manifest, f"{rows} {source.extent()}")
+    return location if out else earlier_location(location, manifest, head)
+
+
+def _answer(
+    folder: RunFolder,
+    manifest: dict[str, Any],
+    source: Source,
+    head: Chunk,
+    backlog: resume.Backlog,
+    plan: Plan,
+    total: int,
+    account: Account,
+) -> None:
+    reader = Reader(source, backlog, None if head.end else head)
+    destination = Destination(folder.location, manifest["invocation"], backlog.seconds)
+
+    def reports() -> Iterator[Report]:
+        if plan.may_do_without_ray and reader.whole:
+            first, *more = islice(reader.blocks(plan.smallest_blocks), 2)
+            if not more and (report := answer_alone(first, plan.model, plan.method, destination)):
+                yield report
+                return
+        pool = plan.pool().sized_for(total - backlog.answered)
+        account.least_replicas = pool.least
+        paths = SharedPaths.among(pool.model, (path for _, path in head.paths(source.roots)))
+        yield from stream_reports(reader, pool, paths, destination)
+
+    def merge(chunk: int) -> Any:
+        return beside_the_driver(partial(merge_parts, folder.location, chunk))
+
+    books = Bookkeeping(folder, manifest)
+    if head.end:
+        books = LargeBookkeeping(folder, manifest, source, merge)
+    try:
+        with closing(reports()) as arriving:  # type: ignore[type-var]
+            for report in arriving:
+                books.add(report)
+                account.add(report)
+    except BadInput as error:
+        books.finish()
+        folder.write_manifest(manifest | {"input": {}})  # so that the unread rows may be mended
+        raise InputError(
+            f"{error}\nThe answers so far are saved. Mend that, and resume with --out "
+            f"{folder.location}"
+        ) from error
+    books.finish()
 
 
 def _judged_summary(folder: RunFolder) -> dict[str, Any] | None:
     summary = folder.summary() if folder.read("summary.json") else {}
     return summary if summary.get("judge") and not summary["failed"] else None
-
-
-def _record_dtype(folder: RunFolder, manifest: dict[str, Any], report: Report) -> None:
-    if not report.settings.endpoint and report.settings.dtype not in manifest["dtypes"]:
-        manifest["dtypes"].append(report.settings.dtype)
-        folder.write_manifest(manifest)
-
-
-def _busy(report: Report) -> float:
-    return report.busy_seconds
-
-
-def _tally(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    traces = [outcome.trace for outcome in outcomes if outcome.trace]
-    usage: Counter[str] = Counter()
-    for trace in traces:
-        usage.update(trace["usage"])
-    tally = {
-        "samples": len(outcomes),
-        "failed": len(outcomes) - len(traces),
-        "truncated": sum(bool(trace["truncated"]) for trace in traces),
-        "usage": dict(usage),
-    }
-    if loops := [trace for trace in traces if "rounds" in trace]:
-        accepted = sum(any(r["decision"] == "accepted" for r in t["rounds"]) for t in loops)
-        tally["loop"] = {"revised": accepted, "stops": dict(Counter(t["stop"] for t in loops))}
-    return tally

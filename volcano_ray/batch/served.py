@@ -40,7 +40,7 @@ class ServedReplica:
 
         self._model: Any = serve.get_deployment_handle(MODEL_DEPLOYMENT, name)
         self._name, self._paths = name, paths
-        self.settings = settings
+        self.settings, self.last_to_answer = settings, ""
 
     def counters(self) -> dict[str, int]:
         return {}  # the service's own would hold its other callers' work
@@ -66,7 +66,8 @@ class ServedReplica:
             if isinstance(outcomes, VolcanoError):
                 raise outcomes
             if outcomes is not None:
-                self.settings, answered = outcomes  # a replica knows which dtype it chose
+                # A replica knows which dtype it chose.
+                self.last_to_answer, self.settings, answered = outcomes
                 return answered
             await asyncio.sleep(wait * random.uniform(0.5, 1))
             wait = min(2 * wait, _LONGEST_WAIT)

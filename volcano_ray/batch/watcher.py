@@ -11,10 +11,13 @@ class Watcher(Protocol):
         self, location: str, model: ModelSettings | None, method: MethodSettings | None = None
     ) -> None: ...
 
-    def begin(self, units: str, done: int, total: int) -> None:
+    def begin(self, units: str, done: int, total: int, *, is_rough: bool = False) -> None:
         """A new stretch of work, of which `done` units were finished before."""
 
-    def advance(self, done: int, per_second: float | None = None, remark: str = "") -> None: ...
+    def advance(
+        self, done: int, per_second: float | None = None, remark: str = "", total: int | None = None
+    ) -> None:
+        """`total` is a better estimate than the last."""
 
     def account(self, tally: Mapping[str, Any]) -> None:
         """What was dropped, and why."""

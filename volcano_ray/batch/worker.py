@@ -1,28 +1,30 @@
 """The Ray Data actors. Each holds one replica, whose engine all its blocks share."""
 
 import asyncio
-import logging
 import time
-import uuid
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from logging.handlers import QueueHandler
-from queue import SimpleQueue
 
 import pyarrow as pa
 
+from volcano_ray.batch.blocks import Block
+from volcano_ray.batch.saving import Destination, Report, Saver
 from volcano_ray.batch.served import ServedReplica
-from volcano_ray.batch.shelf import Shelf
 from volcano_ray.errors import VolcanoError
 from volcano_ray.replica import Replica, load_for_good
 from volcano_ray.runs.folder import outcome_columns
 from volcano_ray.runtime.crashes import CrashGuard
 from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.ledger import Ledger
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.packed import packed, unpacked
 from volcano_ray.sample import Outcome, Sample
 from volcano_ray.settings import MethodSettings, ModelSettings
+
+_SECONDS_FOR_OTHERS_TO_BEGIN = 3
+_LEAST_SECONDS_FOR_OTHERS_TO_LOAD = 30
 
 
 def physical_threads(threads: int) -> int:
@@ -44,9 +46,9 @@ class Orders:
     method: MethodSettings
     keys: Keys
     paths: SharedPaths
-    shelf: Shelf | None
+    ledger: Ledger
+    starting: int  # how many replicas the pool starts with
     served: str | None  # the name of the `serve` whose replicas answer
-    job: str = field(default_factory=lambda: f"volcano-ray-{uuid.uuid4().hex}")
 
 
 class _Guarded:
@@ -55,21 +57,46 @@ class _Guarded:
     def __init__(self, orders: Orders) -> None:
         import ray
 
-        self._guard, self._method = CrashGuard(orders.job), orders.method
-        self._shelf = orders.shelf
+        self._guard, self._method = CrashGuard(orders.ledger), orders.method
+        self._actor = str(ray.get_runtime_context().get_actor_id())
         self.replica: Replica | ServedReplica
         if orders.served:
             self.replica = ServedReplica(orders.served, orders.model, orders.paths)
             return
         orders.paths.check_here()
-        with self._guard.loading(str(ray.get_runtime_context().get_actor_id())):
+        with _starting_together(orders, self._actor), self._guard.loading(self._actor):
             self.replica = load_replica(orders.model, orders.keys)
 
+    def name(self) -> str:
+        """Of the replica that gave the last answers."""
+        is_served = isinstance(self.replica, ServedReplica)
+        return self.replica.last_to_answer if is_served else self._actor  # type: ignore[union-attr]
+
     async def answer(self, block: pa.Scalar, samples: Sequence[Sample]) -> list[Outcome]:
-        if self._shelf:
-            samples = await self._shelf.with_contents(samples)
         answering = partial(self.replica.answer_samples, settings=self._method)
         return await self._guard.answer(block.as_py(), samples, answering)
+
+
+@contextmanager
+def _starting_together(orders: Orders, actor: str) -> Iterator[None]:
+    """The first to load would take a small job whole, so it waits for those that are loading.
+
+    It does not wait for a node to start, nor for longer than its own load took.
+    """
+    ledger, began = orders.ledger, time.monotonic()
+    ledger[f"begun/{actor}"] = 1
+    try:
+        yield
+    finally:
+        ledger[f"loaded/{actor}"] = 1
+    loaded = time.monotonic()
+    while (ready := ledger.count("loaded/")) < orders.starting:
+        patience = max(loaded - began, _LEAST_SECONDS_FOR_OTHERS_TO_LOAD)
+        if ledger.count("begun/") == ready:
+            patience = _SECONDS_FOR_OTHERS_TO_BEGIN
+        if time.monotonic() > loaded + patience:
+            return
+        time.sleep(0.02)
 
 
 class DatasetWorker(_Guarded):
@@ -86,47 +113,27 @@ class DatasetWorker(_Guarded):
         return rows
 
 
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    outcomes: dict[int, Outcome]  # by row of the input
-    replica: str
-    settings: ModelSettings  # with the dtype that this replica chose
-    counters: dict[str, int]  # since it was loaded
-    busy_seconds: float  # since its first block
-    warnings: list[str]  # logged since its last report
-
-
 class RunWorker:
-    """Takes packed {row: sample}. Gives a packed Report, or the error that should stop the run."""
+    """Takes packed Blocks. Gives a packed Report, or the error that should stop the run."""
 
-    def __init__(self, orders: Orders) -> None:
-        self._name = uuid.uuid4().hex
-        self._started: float | None = None
-        self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
-        logging.getLogger("volcano_ray").addHandler(QueueHandler(self._log))
+    def __init__(self, orders: Orders, destination: Destination) -> None:
+        orders.keys.install()
+        self._saver = Saver(destination)
         self._guarded: _Guarded | VolcanoError
         try:
             self._guarded = _Guarded(orders)
         except VolcanoError as error:
             self._guarded = error
 
-    async def __call__(self, block: pa.Table) -> AsyncIterator[pa.Table]:
-        for raw, samples in zip(block["packed"], unpacked(block), strict=True):
-            try:
-                yield packed(await self._report(raw, samples))
+    async def __call__(self, table: pa.Table) -> AsyncIterator[pa.Table]:
+        for raw, block in zip(table["packed"], unpacked(table), strict=True):
+            try:  # what is no block is the reader's word to the driver
+                yield packed(await self._report(raw, block) if isinstance(block, Block) else block)
             except VolcanoError as error:
                 yield packed(error)
 
-    async def _report(self, raw: pa.Scalar, samples: dict[int, Sample]) -> Report:
-        if isinstance(self._guarded, VolcanoError):
-            raise self._guarded
-        self._started = self._started or time.monotonic()
-        outcomes = await self._guarded.answer(raw, list(samples.values()))
-        return Report(
-            outcomes=dict(zip(samples, outcomes, strict=True)),
-            replica=self._name,
-            settings=self._guarded.replica.settings,
-            counters=self._guarded.replica.counters(),
-            busy_seconds=time.monotonic() - self._started,
-            warnings=[self._log.get().getMessage() for _ in range(self._log.qsize())],
-        )
+    async def _report(self, raw: pa.Scalar, block: Block) -> Report:
+        if isinstance(guarded := self._guarded, VolcanoError):
+            raise guarded
+        answering = partial(guarded.answer, raw)
+        return await self._saver.report(block, answering, guarded.replica, guarded.name)

@@ -9,7 +9,7 @@ import typer
 
 from volcano_ray import tasks
 from volcano_ray.cli import printing, scores
-from volcano_ray.cli.options import Chosen, Json, Out, PoolName, Replicas, with_flags
+from volcano_ray.cli.options import Chosen, Json, KeepGoing, Out, PoolName, Replicas, with_flags
 from volcano_ray.cli.running import conclude, leave, report, run_batch
 from volcano_ray.errors import InputError
 from volcano_ray.settings import flag
@@ -33,6 +33,7 @@ def evaluate(
     ablations: Ablations = False,
     replicas: Replicas = None,
     pool: PoolName = None,
+    keep_going: KeepGoing = False,
     json: Json = False,
 ) -> None:
     """Answer a benchmark and score it."""
@@ -75,10 +76,11 @@ def evaluate(
         out,
         replicas,
         pool,
-        source=recorded(asdict(benchmark.sources)),
+        origin=recorded(asdict(benchmark.sources)),
         scorer=score,
         before_answering=check,
         keeps_judged=not judge,
+        keep_going=keep_going,
     )
     if not json:
         scores.show_scores(finished.summary, benchmark.shares)

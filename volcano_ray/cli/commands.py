@@ -3,13 +3,23 @@
 import time
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from volcano_ray.cli import benchmarks, building, looking, printing, serving, training
 from volcano_ray.cli.asking import History, read_chat
-from volcano_ray.cli.options import Chosen, Images, Json, Limit, Out, PoolName, Replicas, with_flags
+from volcano_ray.cli.options import (
+    Chosen,
+    Images,
+    Json,
+    KeepGoing,
+    Limit,
+    Out,
+    PoolName,
+    Replicas,
+    with_flags,
+)
 from volcano_ray.cli.running import conclude, run_batch
 from volcano_ray.errors import InputError
 from volcano_ray.settings import home_folder
@@ -83,9 +93,13 @@ def ask(
 @with_flags("Model", "Method")
 def run(
     chosen: Chosen,
-    input: Annotated[
-        str,
-        typer.Argument(help="JSON Lines, JSON, CSV, TSV, Excel or Parquet, or a folder of images."),
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...",
+            help="JSON Lines, JSON, CSV, TSV, Excel, Parquet or WebDataset files, or images; "
+            "or folders or patterns of them.",
+        ),
     ],
     out: Out = None,
     images: Images = None,
@@ -93,18 +107,25 @@ def run(
     limit: Limit = None,
     replicas: Replicas = None,
     pool: PoolName = None,
+    keep_going: KeepGoing = False,
     json: Json = False,
 ) -> None:
     """Answer your own questions."""
-    from volcano_ray.inputs.user_files import read_questions
+    from volcano_ray.data.user_input import UserInput, check_images_found
     from volcano_ray.report.source import recorded
 
     method = chosen.method()
-    questions = read_questions(input, images=images, question=question, limit=limit)
-    if blind := sum(not sample.images and not sample.error for sample in questions.samples):
-        printing.note(f"{blind:,} of {len(questions.samples):,} rows have no image.")
-    source = recorded({"data": input, "images": images, "question": question, "limit": limit})
-    conclude(run_batch("run", questions, chosen, method, out, replicas, pool, source=source), json)
+    source = UserInput(*inputs, images=images, question=question, limit=limit)
+    head = next(source.chunks())
+    if not images:
+        check_images_found(head, source.roots)
+    if blind := sum(not sample.images and not sample.error for sample in head.samples):
+        first = "the first " if head.end else ""
+        printing.note(f"{blind:,} of {first}{len(head.samples):,} rows have no image.")
+    data = inputs if len(inputs) > 1 else inputs[0]
+    origin = recorded({"data": data, "images": images, "question": question, "limit": limit})
+    more: dict[str, Any] = {"head": head, "origin": origin, "keep_going": keep_going}
+    conclude(run_batch("run", source, chosen, method, out, replicas, pool, **more), json)
 
 
 app.command("eval")(benchmarks.evaluate)

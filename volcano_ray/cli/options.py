@@ -26,6 +26,9 @@ Replicas = Annotated[
 PoolName = Annotated[
     str | None, typer.Option(help="Use the replicas of the `serve` of this --name, and load none.")
 ]
+KeepGoing = Annotated[
+    bool, typer.Option("--keep-going", help="Do not stop if the first 300 rows all fail.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 _MODEL_FLAGS: dict[str, tuple[Any, str]] = {

@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -81,13 +80,11 @@ def show_answer(answer: str, trace: Mapping[str, Any]) -> None:
         note(f"Reached the token limit in: {', '.join(trace['truncated'])}.")
 
 
-def show_ending(summary: Mapping[str, Any], errors: Sequence[str]) -> None:
+def show_ending(summary: Mapping[str, Any], causes: Sequence[tuple[int, str]]) -> None:
     if summary["truncated"]:
         note(f"{summary['truncated']:,} rows reached the token limit (`truncated` in the trace).")
-    if errors:
-        note(
-            f"{len(errors):,} of {summary['samples']:,} rows failed. The same command retries them."
-        )
-        for error, count in Counter(errors).most_common(3):
-            note(f"  {count:,} x {error}")
+    if failed := summary["failed"]:
+        note(f"{failed:,} of {summary['samples']:,} rows failed. The same command retries them.")
+    for count, example in causes:
+        note(f"  {count:,} {'like this' if count > 1 else 'with'}: {example}")
     note(f"Answers: {summary['out']}/answers.jsonl")

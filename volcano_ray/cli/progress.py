@@ -18,10 +18,10 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def watching(*, names_mode: bool = True, resumes: bool = True) -> Iterator[Progress]:
+def watching(*, resumes: bool = True) -> Iterator[Progress]:
     """For a command that runs on Ray."""
     printing.reserve_output()
-    watcher = Progress(names_mode)
+    watcher = Progress()
     try:
         yield watcher
     except KeyboardInterrupt:
@@ -32,8 +32,7 @@ def watching(*, names_mode: bool = True, resumes: bool = True) -> Iterator[Progr
 
 
 class Progress:
-    def __init__(self, names_mode: bool) -> None:
-        self._names_mode = names_mode
+    def __init__(self) -> None:
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
@@ -48,24 +47,27 @@ class Progress:
         self, location: str, model: ModelSettings | None, method: MethodSettings | None = None
     ) -> None:
         if model:
-            printing.announce(model, method if self._names_mode else None)
+            printing.announce(model, method)
         note(f"Run folder: {location}")
 
-    def begin(self, units: str, done: int, total: int) -> None:
+    def begin(self, units: str, done: int, total: int, *, is_rough: bool = False) -> None:
         if done:
-            note(f"Resuming: {done:,} of {total:,} {units} are already done.")
+            note(f"Resuming: {done:,} of {'about ' * is_rough}{total:,} {units} are already done.")
         self._units, self._first, self._total = units, done, total
         self._began, self._last_line = time.monotonic(), -math.inf
         self._task = self._bar.add_task(f"{units}: starting", total=total, completed=done)
         if done < total and not self._bar.disable:
             self._bar.start()
 
-    def advance(self, done: int, per_second: float | None = None, remark: str = "") -> None:
+    def advance(
+        self, done: int, per_second: float | None = None, remark: str = "", total: int | None = None
+    ) -> None:
+        self._total = max(total or self._total, done)
         per_second = per_second or max(done - self._first, 1) / (time.monotonic() - self._began)
         left = timedelta(seconds=round((self._total - done) / per_second))
         speed = f"{per_second:.{1 if per_second >= 1 else 3}f} {self._units}/s"
         pace = ", ".join(filter(None, [speed, f"{left} left", remark]))
-        self._bar.update(self._task, completed=done, description=pace)
+        self._bar.update(self._task, completed=done, total=self._total, description=pace)
         is_due = done == self._total or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES
         if self._bar.disable and is_due:
             note(f"{done}/{self._total} {pace}")

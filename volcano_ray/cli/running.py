@@ -12,12 +12,13 @@ from volcano_ray.settings import MethodSettings, ModelSettings, flag
 
 if TYPE_CHECKING:
     from volcano_ray.batch.run import Finished
+    from volcano_ray.data.chunks import Source
     from volcano_ray.inputs.questions import Questions
 
 
 def run_batch(
     task: str,
-    questions: Questions,
+    source: Source,
     chosen: Chosen,
     method: MethodSettings,
     out: str | None,
@@ -32,12 +33,11 @@ def run_batch(
 
     if served and (taken := [*chosen.among(ModelSettings), *["replicas"] * bool(replicas)]):
         raise InputError(f"--pool has its own model and replicas: drop {flag(taken[0])}")
-    names_mode = "mode" not in questions.samples[0].overrides
-    with watching(names_mode=names_mode, resumes=resumes) as watcher:
+    with watching(resumes=resumes) as watcher:
         model = chosen.model()
         return run(
             task,
-            questions,
+            source,
             model,
             method,
             out=out,
@@ -49,7 +49,7 @@ def run_batch(
 
 
 def conclude(finished: Finished, json: bool, report_on: Questions | None = None) -> None:
-    printing.show_ending(finished.summary, [o.error for o in finished.outcomes if o.error])
+    printing.show_ending(finished.summary, finished.failures.commonest(3))
     if report_on:
         report(finished.summary["out"], report_on)
     leave(finished.summary, json)

@@ -5,33 +5,39 @@ The standard decoder does the parsing. This feeds it, and keeps line numbers for
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 _GAP = re.compile(r"[\s\ufeff]*")
-_READ = 2**20  # characters
+_READ = 2**16  # characters
 
 
 class JsonStream:
-    def __init__(self, file: TextIO) -> None:
+    def __init__(self, file: TextIO, start: Sequence[int] = ()) -> None:
+        """`start` is the mark of a value that an earlier reading of the same text gave."""
         self._file, self._decoder = file, json.JSONDecoder()
-        self._text, self._at, self._line = "", 0, 1
+        self._passed, self._line, self._item = start or (0, 1, 0)  # no item outside an array
+        self._text, self._at = "", 0
+        for at in range(0, self._passed, _READ):
+            file.read(min(_READ, self._passed - at))
 
-    def items(self) -> Iterator[tuple[str, Any]]:
-        """Each value at the top, or each item of an array there, with its place."""
-        while self._peek():
-            if not self._skips("["):
-                yield f"line {self._line}", self._value()
+    def items(self) -> Iterator[tuple[tuple[int, ...], str, Any]]:
+        """Each value at the top, or each item of an array there, with its mark and place."""
+        while self._peek() or self._item:
+            if not self._item and self._text[self._at] == "[":
+                self._at += 1
+                self._item = 0 if self._skips("]") else 1
                 continue
-            number = 0
-            while not self._skips("]"):
-                if number and not self._skips(","):
-                    raise ValueError(f"line {self._line}: expected , or ] after item {number}")
-                number += 1
-                yield f"item {number}", self._value()
+            place = f"item {self._item}" if self._item else f"line {self._line}"
+            yield (self._passed + self._at, self._line, self._item), place, self._value()
+            if self._item and self._skips(","):
+                self._item += 1
+            elif self._item and self._skips("]"):
+                self._item = 0
+            elif self._item:
+                raise ValueError(f"line {self._line}: expected , or ] after item {self._item}")
 
     def _value(self) -> Any:
-        self._peek()
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
@@ -63,5 +69,6 @@ class JsonStream:
     def _read_more(self) -> bool:
         """Four times what is waiting, so that a large value is tried only a few times."""
         if more := self._file.read(max(_READ, 4 * (len(self._text) - self._at))):
+            self._passed += self._at
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -1,22 +1,34 @@
-"""The samples of a run, and where their images are."""
+"""Questions that are few enough to hold in memory, such as a benchmark's."""
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from volcano_ray.errors import InputError, SampleError
-from volcano_ray.images import load_image
-from volcano_ray.inputs.spool import Spool
+from volcano_ray.data.chunks import Chunk, Position, row_digest, row_text
+from volcano_ray.data.embedded import Spool, set_aside
+from volcano_ray.data.user_input import UserInput
+from volcano_ray.errors import InputError
 from volcano_ray.sample import ImageSource, Sample, locate
 
 
 class Questions:
+    """A `Source` of one chunk, so that all of an image's questions are grouped."""
+
     def __init__(self, image_root: str) -> None:
         self.samples: list[Sample] = []
-        self.spool: Spool | None = None  # once an image is embedded
-        self._image_root = image_root
+        self.roots = [image_root]
+        self._spool: Spool | None = None  # once an image is embedded
         self._places: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, source: UserInput) -> Questions:
+        questions = cls("")
+        for chunk in source.chunks():
+            for sample, file in zip(chunk.samples, chunk.files, strict=True):
+                located = sample.with_images(partial(chunk.locate, root=source.roots[file]))
+                questions.add(located, chunk.places[str(sample.id)])
+        return questions
 
     def add(self, sample: Sample, place: str) -> None:
         if isinstance(sample.id, str) and sample.id != sample.id.strip():
@@ -24,9 +36,7 @@ class Questions:
         if first := self._places.get(str(sample.id)):
             raise InputError(f"{place}: the id {sample.id!r} is already used at {first}")
         self._places[str(sample.id)] = place
-        if any(isinstance(each, bytes) or str(each).startswith("data:") for each in sample.images):
-            sample = sample.with_images(self._set_aside)
-        self.samples.append(sample)
+        self.samples.append(set_aside(sample, self._keep))
 
     def check(self, *, images_given: bool) -> None:
         """Catches an empty file, and a forgotten --images, before a model is loaded."""
@@ -37,35 +47,33 @@ class Questions:
         if paths and not images_given and not any(map(os.path.exists, paths)):
             raise InputError(f"{paths[0]} does not exist: give the folder of photos with --images")
 
-    def paths(self) -> Iterator[ImageSource]:
-        """Of the distinct images that are not embedded."""
-        names = dict.fromkeys(i for s in self.samples for i in s.images if isinstance(i, str))
-        return (self.address(name) for name in names if not self._is_embedded(name))
-
-    def distant_root(self) -> str | None:
-        """The folder of images, if it is used and this machine's disks do not hold it."""
-        root = self._image_root
-        is_distant = root and not os.path.isdir(root)
-        return root if is_distant and any(str(p).startswith(root) for p in self.paths()) else None
-
-    def address(self, source: ImageSource) -> ImageSource:
-        """A full path, a URL, or an embedded image's name in the spool."""
-        return source if self._is_embedded(source) else locate(source, self._image_root)
-
     def locate(self, source: ImageSource) -> ImageSource:
         """What `load_image` takes: a full path, a URL or the bytes."""
-        if self.spool and self._is_embedded(source):
-            return (self.spool.folder / str(source)).read_bytes()
-        return self.address(source)
+        if self._spool and source in self._spool:
+            return self._spool[str(source)]
+        return locate(source, self.roots[0])
 
-    def _is_embedded(self, source: ImageSource) -> bool:
-        return self.spool is not None and source in self.spool.names
+    def chunks(self, start: Position = Position()) -> Iterator[Chunk]:  # noqa: B008
+        yield Chunk(
+            start,
+            samples=self.samples,
+            digests=[row_digest(row_text(sample)) for sample in self.samples],
+            files=[0] * len(self.samples),
+            embedded=self._spool or {},
+            embedded_bytes=self._spool.mentioned_bytes if self._spool else 0,
+            total=len(self.samples),
+        )
 
-    def _set_aside(self, source: ImageSource) -> ImageSource:
-        if isinstance(source, str) and source.startswith("data:"):
-            with suppress(SampleError):  # the worker reports it, on this row
-                source = load_image(source).data
-        if not isinstance(source, bytes):
-            return source
-        self.spool = self.spool or Spool()
-        return self.spool.keep(source)
+    def extent(self) -> str:
+        return str(len(self.samples))
+
+    def stamp(self) -> None:
+        return None
+
+    def digest(self) -> None:
+        return None
+
+    def _keep(self, content: bytes) -> str:
+        if self._spool is None:
+            self._spool = Spool()
+        return self._spool.keep(content)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from volcano_ray import storage, tasks
+from volcano_ray.data.user_input import UserInput
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.inputs.tables import read_rows
@@ -17,10 +18,14 @@ _PATHS = ("data", "images", "labels", "annotations", "synonyms")
 def recorded(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that say what was read, such that they hold from any folder."""
     return {
-        name: storage.absolute(value) if name in _PATHS and value != "sample" else value
+        name: _absolute(value) if name in _PATHS and value != "sample" else value
         for name, value in flags.items()
         if value is not None
     }
+
+
+def _absolute(paths: str | list[str]) -> str | list[str]:
+    return storage.absolute(paths) if isinstance(paths, str) else list(map(storage.absolute, paths))
 
 
 class SavedRun:
@@ -46,9 +51,8 @@ class SavedRun:
         if "data" not in source and self.summary.get("source") is None:
             raise InputError("the run does not record its input")
         if task == "run":
-            from volcano_ray.inputs.user_files import read_questions
-
-            return read_questions(source.pop("data"), **source)
+            data = source.pop("data")
+            return Questions.of(UserInput(*[data] if isinstance(data, str) else data, **source))
         from volcano_ray.scoring.task import Sources
 
         return tasks.task_class(task)(Sources(**source)).read(with_images=True)

@@ -1,9 +1,7 @@
 """The run folder: what was asked, the answers so far, and the final files."""
 
-import base64
 import fcntl
 import json
-import math
 import os
 import threading
 import time
@@ -17,10 +15,11 @@ from pyarrow import fs
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError, VolcanoError
-from volcano_ray.sample import Outcome, Sample, carried_name
+from volcano_ray.sample import Outcome
 
-FORMAT = 1
+FORMATS = {"run": 2, "build": 1, "training": 1}
 MANIFEST = "run.json"
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 _LEASE, _LEASE_SECONDS = ".lock", 60
 
 
@@ -29,7 +28,7 @@ class RunFolder:
         """`kind` is "run", "build" or "training". One kind is never written over another."""
         self.location, self._kind = location, kind
         self._filesystem, self._path = storage.resolve(location)
-        self._is_local = isinstance(self._filesystem, fs.LocalFileSystem)
+        self.is_local = isinstance(self._filesystem, fs.LocalFileSystem)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -38,7 +37,7 @@ class RunFolder:
             self._filesystem.create_dir(self._path)
         except OSError as error:
             raise InputError(f"cannot create the run folder {self.location}: {error}") from error
-        if not self._is_local:
+        if not self.is_local:
             with self._leased():
                 yield
             return
@@ -100,60 +99,15 @@ class RunFolder:
                 f"{self.location} holds files and is not a {self._kind} folder: "
                 "choose another --out"
             )
-        if manifest["format"] > FORMAT:
+        if manifest["format"] > FORMATS[self._kind]:
             raise InputError(
                 f"{self.location} was written by a newer volcano-ray: upgrade to open it"
             )
         return manifest
 
     def write_manifest(self, manifest: Mapping[str, Any]) -> None:
-        marks = {"tool": "volcano-ray", "format": FORMAT, "kind": self._kind}
-        self.write(MANIFEST, [_json({**marks, **manifest})])
-
-    def progress(self) -> tuple[dict[int, Outcome], float]:
-        """The answered rows, and the seconds spent. Failed rows and damaged parts are left out."""
-        from pyarrow import parquet
-
-        outcomes, seconds = {}, 0.0
-        for name in storage.list_files(f"{self.location}/parts"):
-            content = self.read(f"parts/{name}")
-            try:
-                rows = parquet.ParquetFile(pa.BufferReader(content)).read().to_pylist()
-            except OSError, pa.ArrowException:
-                continue
-            for row in rows:
-                seconds = max(seconds, row["run_seconds"])
-                if row["error"] is None:
-                    trace, digests = json.loads(row["trace"]), tuple(row["image_digests"])
-                    outcomes[row["row"]] = Outcome(row["answer"], None, trace, digests)
-        return outcomes, seconds
-
-    def write_part(
-        self, samples: Sequence[Sample], outcomes: Mapping[int, Outcome], seconds: float
-    ) -> None:
-        from pyarrow import parquet
-
-        digests = [each.image_digests for each in outcomes.values()]
-        table = pa.table(
-            {
-                "row": pa.array(outcomes, pa.int64()),
-                "id": [_utf8(str(samples[row].id)).decode() for row in outcomes],
-                **outcome_columns(list(outcomes.values())),
-                "image_digests": pa.array(digests, pa.list_(pa.string())),
-                "run_seconds": [seconds] * len(outcomes),
-            }
-        )
-        buffer = pa.BufferOutputStream()
-        parquet.write_table(table, buffer)
-        self.write(f"parts/{uuid.uuid4().hex}.parquet", [buffer.getvalue()])
-
-    def write_answers(self, samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> None:
-        def line(sample: Sample, outcome: Outcome) -> bytes:
-            carried = {carried_name(n, sample.columns): v for n, v in sample.columns.items()}
-            result = {"answer": outcome.answer, "error": outcome.error, "trace": outcome.trace}
-            return json_line({"id": sample.id, **_plain(carried), **result})
-
-        self.write("answers.jsonl", map(line, samples, outcomes, strict=True))
+        marks = {"tool": "volcano-ray", "format": FORMATS[self._kind], "kind": self._kind}
+        self.write(MANIFEST, [_json({**marks, **manifest})], durable=True)
 
     def summary(self) -> dict[str, Any]:
         if saved := self.read("summary.json"):
@@ -166,8 +120,10 @@ class RunFolder:
     def read(self, name: str) -> bytes | None:
         return storage.read_file(f"{self.location}/{name}")
 
-    def write(self, name: str, chunks: Iterable[bytes | pa.Buffer]) -> None:
-        storage.write_file(f"{self.location}/{name}", chunks)
+    def write(
+        self, name: str, chunks: Iterable[bytes | pa.Buffer], *, durable: bool = False
+    ) -> None:
+        storage.write_file(f"{self.location}/{name}", chunks, durable=durable)
 
     def remove(self, name: str) -> None:
         if storage.is_folder(f"{self.location}/{name}"):
@@ -181,36 +137,20 @@ def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:
     return {
         "answer": pa.array([each.answer for each in outcomes], pa.string()),
         "error": pa.array(
-            [each.error and _utf8(each.error).decode() for each in outcomes], pa.string()
+            [each.error and utf8(each.error).decode() for each in outcomes], pa.string()
         ),
         "trace": pa.array(traces, pa.string()),
     }
 
 
 def json_line(value: object) -> bytes:
-    return _json(value, indent=None)
+    return utf8(_encode(value) + "\n")
 
 
-def _json(value: object, indent: int | None = 2) -> bytes:
-    return _utf8(json.dumps(value, ensure_ascii=False, indent=indent) + "\n")
+def _json(value: object) -> bytes:
+    return utf8(json.dumps(value, ensure_ascii=False, indent=2) + "\n")
 
 
-def _utf8(text: str) -> bytes:
+def utf8(text: str) -> bytes:
     """A lone surrogate cannot be UTF-8, and its backslash form is also its JSON escape."""
     return text.encode(errors="backslashreplace")
-
-
-def _plain(value: Any) -> Any:
-    """A carried cell as JSON can hold it."""
-    match value:
-        case float() if not math.isfinite(value):
-            return None
-        case None | bool() | int() | float() | str():
-            return value
-        case bytes():
-            return base64.b64encode(value).decode()
-        case Mapping():
-            return {str(key): _plain(each) for key, each in value.items()}
-        case list() | tuple():
-            return [_plain(each) for each in value]
-    return str(value)

@@ -1,6 +1,6 @@
 """Finds a row that kills its actor, so that it fails alone.
 
-Ray restarts a dead actor and sends its blocks again. Ray's key-value store outlives the actor, and
+Ray restarts a dead actor and sends its blocks again. The job's ledger outlives the actor, and
 counts the tries that began and never ended. A block that was in two crashes then runs with nothing
 beside it, and after a third, row by row. A replica of `serve` dies apart from the actor, which
 then sends the block again itself.
@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 from volcano_ray.errors import VolcanoError
+from volcano_ray.runtime.ledger import Ledger
 from volcano_ray.sample import Outcome, Sample
 
 Answering = Callable[[Sequence[Sample]], Awaitable[list[Outcome]]]
@@ -31,13 +32,13 @@ class ReplicaDied(Exception):
 
 
 class CrashGuard:
-    def __init__(self, job: str) -> None:
-        self._job = job
+    def __init__(self, ledger: Ledger) -> None:
+        self._crashes = ledger
         self._door, self._inside, self._empty = asyncio.Lock(), 0, asyncio.Event()
 
     @contextmanager
     def loading(self, actor: str) -> Iterator[None]:
-        if self._crashes(actor) >= _MOST_FATAL_LOADS:
+        if self._crashes[actor] >= _MOST_FATAL_LOADS:
             raise VolcanoError("the replica keeps dying as it loads: has its node enough memory?")
         with self._trying(actor):
             yield
@@ -53,7 +54,7 @@ class CrashGuard:
     async def _attempt(
         self, name: str, samples: Sequence[Sample], answering: Answering
     ) -> list[Outcome]:
-        crashes = self._crashes(name)
+        crashes = self._crashes[name]
         async with self._turn(alone=crashes >= _ALONE_AFTER):
             # A suspect stays one: the next may kill the actor before Ray has taken this result.
             with self._trying(name, then=crashes if crashes >= _ALONE_AFTER else 0):
@@ -69,12 +70,12 @@ class CrashGuard:
         harmless = set()
         for index, sample in enumerate(samples):
             is_the_image = fatal[sample.images] >= _ROWS_THAT_BLAME_AN_IMAGE
-            if self._crashes(row := f"{block}/{index}"):
+            if self._crashes[row := f"{block}/{index}"]:
                 fatal[sample.images or index] += 1
                 outcomes.append(Outcome(error=_FATAL_ROW))
             elif is_the_image and sample.images not in harmless:
                 outcomes.append(Outcome(error=_FATAL_IMAGE))
-            elif self._crashes("any row") >= _MOST_FATAL_IN_A_ROW:
+            elif self._crashes["any row"] >= _MOST_FATAL_IN_A_ROW:
                 raise VolcanoError("the replica keeps dying, whichever row it is given")
             else:
                 with self._trying(row), self._trying("any row"):
@@ -98,24 +99,13 @@ class CrashGuard:
             self._inside -= 1
             self._empty.set()
 
-    def _crashes(self, name: str) -> int:
-        from ray.experimental.internal_kv import _internal_kv_get
-
-        return int(_internal_kv_get(name, namespace=self._job) or 0)
-
     @contextmanager
     def _trying(self, name: str, then: int = 0) -> Iterator[None]:
-        from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
-
-        begun = self._crashes(name) + 1
-        _internal_kv_put(name, str(begun), namespace=self._job)
+        self._crashes[name] = begun = self._crashes[name] + 1
         try:
             yield
         except ReplicaDied:
             then = begun
             raise
         finally:
-            if then:
-                _internal_kv_put(name, str(then), namespace=self._job)
-            else:
-                _internal_kv_del(name, namespace=self._job)
+            self._crashes[name] = then

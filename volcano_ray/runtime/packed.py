@@ -2,12 +2,14 @@
 
 import logging
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from volcano_ray.errors import VolcanoError
+from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.nodes import this_node
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -32,6 +34,45 @@ def dataset_of(values: Iterable[object]) -> Dataset:
     context.execution_no_progress_timeout_s = _PATIENCE_SECONDS
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     return ray.data.from_blocks([packed(value) for value in values])
+
+
+def stream_of(make: Callable[[], Iterable[object]]) -> Dataset:
+    """`make` runs in a worker on this node, with the driver's keys, and yields as it goes.
+
+    If that worker is lost, Ray calls it again and skips as many values as it had taken.
+    """
+    from ray.data import ActorPoolStrategy
+
+    stream = dataset_of([None]).map_batches(
+        _Stream,
+        batch_size=None,
+        batch_format="pyarrow",
+        fn_constructor_args=(make, Keys()),
+        compute=ActorPoolStrategy(size=1),  # a task would be fused with the next stage
+        num_cpus=0,
+        label_selector=this_node(),
+    )
+    stream.context.target_max_block_size = 1  # or Ray would gather 128 MB of values first
+    return stream
+
+
+class _Stream:
+    def __init__(self, make: Callable[[], Iterable[object]], keys: Keys) -> None:
+        keys.install()
+        self._make = make
+
+    def __call__(self, _: pa.Table) -> Iterator[pa.Table]:
+        yield from map(packed, self._make())
+
+
+def forget_old_blocks(dataset: Dataset) -> None:
+    from volcano_ray.runtime.block_statistics import ForgetOldBlocks
+
+    context = dataset.context
+    context.custom_execution_callback_classes = [
+        *context.custom_execution_callback_classes,
+        ForgetOldBlocks,
+    ]
 
 
 def values_of(dataset: Dataset) -> Iterator[Any]:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from volcano_ray.data.formats import Row
 from volcano_ray.errors import InputError
-from volcano_ray.inputs.tables import Row
 from volcano_ray.sample import Outcome, Sample
 from volcano_ray.scoring.task import Answers, Id, Task
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from volcano_ray.data.formats import read_text
 from volcano_ray.errors import InputError, SampleError
-from volcano_ray.inputs.tables import read_text
 from volcano_ray.sample import Sample
 from volcano_ray.saved_replies import OPENAI_ENDPOINT, TEMPERATURES, SavedReplies, quoted
 from volcano_ray.scoring.statistics import Unit

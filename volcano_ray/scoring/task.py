@@ -8,9 +8,10 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 from volcano_ray import storage
+from volcano_ray.data.formats import Row
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.inputs.tables import Row, read_rows
+from volcano_ray.inputs.tables import read_rows
 from volcano_ray.sample import Sample
 from volcano_ray.scoring.statistics import Totals, Unit
 from volcano_ray.settings import Mode, flag

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -42,7 +43,7 @@ class Model:
 
     def __init__(self, model: ModelSettings, keys: Keys, paths: SharedPaths, blocks: int) -> None:
         paths.check_here()
-        self._replica = load_replica(model, keys)
+        self._replica, self._name = load_replica(model, keys), uuid.uuid4().hex
         self._engine = cast("Engine", self._replica.generator)
         self._free_blocks, self._streams = blocks, 0
         self._fault: VolcanoError | None = None
@@ -94,14 +95,15 @@ class Model:
 
     async def answer_samples(
         self, samples: Sequence[Sample], method: MethodSettings, paths: SharedPaths
-    ) -> tuple[ModelSettings, list[Outcome]] | VolcanoError | None:
+    ) -> tuple[str, ModelSettings, list[Outcome]] | VolcanoError | None:
         """None if it has enough batch work. The places that are left are for online requests."""
         if not self._free_blocks:
             return None
         self._free_blocks -= 1
         try:
             paths.check_here()
-            return self._replica.settings, await self._replica.answer_samples(samples, method)
+            outcomes = await self._replica.answer_samples(samples, method)
+            return self._name, self._replica.settings, outcomes
         except InputError as error:
             return error
         except VolcanoError as error:

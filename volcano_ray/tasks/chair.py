@@ -8,9 +8,10 @@ from itertools import islice
 from typing import Any
 
 from volcano_ray import storage
+from volcano_ray.data.formats import Row, read_text, suffix
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.inputs.tables import Row, read_rows, read_text, suffix
+from volcano_ray.inputs.tables import read_rows
 from volcano_ray.sample import Sample
 from volcano_ray.scoring.objects import ObjectFinder
 from volcano_ray.scoring.statistics import Totals, Unit, ratio

@@ -7,10 +7,11 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from volcano_ray.data.formats import Row
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
 from volcano_ray.inputs.regions import read_regions
-from volcano_ray.inputs.tables import Row, read_rows
+from volcano_ray.inputs.tables import read_rows
 from volcano_ray.sample import Sample
 from volcano_ray.scoring.judge import judged_unit, last_grade
 from volcano_ray.scoring.statistics import Totals, Unit, ratio

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from volcano_ray.choices import read_letter, read_option
+from volcano_ray.data.embedded import Spool
+from volcano_ray.data.formats import Row
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.inputs.spool import Spool
-from volcano_ray.inputs.tables import Row, read_rows
+from volcano_ray.inputs.tables import read_rows
 from volcano_ray.sample import Message, Sample
 from volcano_ray.scoring.statistics import Totals, Unit, ratio
 from volcano_ray.scoring.task import Answers, Id, Task, Verdicts, need
@@ -188,7 +189,7 @@ def _set_image_aside(row: Row, spool: Spool | None) -> Row:
         return Row(row.place, row.cells | {"image": cell})
     file = None
     with suppress(ValueError):
-        file = spool.folder / spool.keep(base64.b64decode(cell)) if spool else None
+        file = spool.folder / spool.keep(base64.b64decode(cell)) if spool is not None else None
     return Row(row.place, row.cells | {"image": _Photo(_digest(cell), file)})
 
 

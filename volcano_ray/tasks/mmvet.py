@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from volcano_ray import storage
+from volcano_ray.data.formats import Row
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.inputs.tables import Row, keyed_rows
+from volcano_ray.inputs.tables import keyed_rows
 from volcano_ray.sample import Sample
 from volcano_ray.scoring.judge import judged_unit, last_grade
 from volcano_ray.scoring.statistics import Totals, Unit, ratio

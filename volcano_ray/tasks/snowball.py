@@ -10,9 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from volcano_ray import storage
 from volcano_ray.choices import mentioned, read_yes_no
+from volcano_ray.data.formats import Row
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.inputs.tables import Row, keyed_rows, read_rows
+from volcano_ray.inputs.tables import keyed_rows, read_rows
 from volcano_ray.phrases import DESCRIBE
 from volcano_ray.sample import Sample
 from volcano_ray.scoring.statistics import Totals, Unit, ratio

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from volcano_ray.choices import read_yes_no
+from volcano_ray.data.formats import Row
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.inputs.tables import Row, read_rows
+from volcano_ray.inputs.tables import read_rows
 from volcano_ray.sample import Sample
 from volcano_ray.scoring.statistics import Totals, Unit, ratio
 from volcano_ray.scoring.task import Answers, Id, Task, Verdicts, json_lines

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from volcano_ray.data.formats import Row
 from volcano_ray.errors import InputError
-from volcano_ray.inputs.tables import Row
 from volcano_ray.sample import Sample
 from volcano_ray.tasks.pope.question_files import LLAVA_ID_STEP, SPLITS, image_stem, plain_question
 

@@ -9,10 +9,11 @@ from pathlib import PurePath
 from typing import Any
 
 from volcano_ray import storage
+from volcano_ray.data.formats import TABLE_SUFFIXES, Row, suffix
 from volcano_ray.errors import InputError
 from volcano_ray.inputs import built_in
 from volcano_ray.inputs.questions import Questions
-from volcano_ray.inputs.tables import TABLE_SUFFIXES, Row, read_rows, suffix
+from volcano_ray.inputs.tables import read_rows
 from volcano_ray.phrases import SHORT_ANSWER
 from volcano_ray.sample import Message, Sample
 

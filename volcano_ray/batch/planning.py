@@ -1,0 +1,39 @@
+"""Settles what a run will use, and starts Ray only once it is needed."""
+
+import os
+
+from volcano_ray.batch.pool import SMALLEST_BLOCKS, Pool, plan_pool, served_pool, settle
+from volcano_ray.runtime.cluster import connect, has_cluster
+from volcano_ray.settings import MethodSettings, ModelSettings
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
+
+
+class Plan:
+    def __init__(
+        self, model: ModelSettings, method: MethodSettings, replicas: int | None, served: str | None
+    ) -> None:
+        self.model, self.method, self._replicas, self._served = model, method, replicas, served
+        self._pool: Pool | None = None
+        wants_gpu = model.device != "cpu" and not model.endpoint
+        counts_gpus = model.device == "cuda" or (
+            wants_gpu and any(map(os.path.exists, _GPU_DRIVERS))
+        )
+        self.may_do_without_ray = not (
+            served or counts_gpus or (replicas or 1) > 1 or has_cluster()
+        )
+        self.smallest_blocks = SMALLEST_BLOCKS["cpu"]
+        if self.may_do_without_ray:
+            self.model, self.method = settle(model, method, has_gpu=False)
+        else:
+            self.model, self.method = self.pool().model, self.pool().method
+
+    def pool(self) -> Pool:
+        if not self._pool:
+            connect(self._served)
+            self._pool = (
+                served_pool(self._served, self.method)
+                if self._served
+                else plan_pool(self.model, self.method, self._replicas)
+            )
+        return self._pool

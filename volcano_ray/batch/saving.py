@@ -1,0 +1,94 @@
+"""A replica's side of a run: it answers a block, saves the part, and reports only the counts."""
+
+import asyncio
+import json
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from logging.handlers import QueueHandler
+from queue import SimpleQueue
+from typing import NamedTuple, Protocol
+
+from volcano_ray.batch.blocks import Block, Label
+from volcano_ray.errors import VolcanoError
+from volcano_ray.runs.folder import MANIFEST, RunFolder
+from volcano_ray.runs.parts import encode_part, image_stamp, part_name
+from volcano_ray.runtime.crashes import Answering
+from volcano_ray.settings import ModelSettings
+
+
+class Destination(NamedTuple):
+    location: str
+    invocation: str  # in the folder's manifest, by which a worker knows that it sees this folder
+    earlier_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    label: Label
+    rows: int
+    errors: list[str]
+    unsaved: tuple[str, bytes] | None  # a part's name and content, for the driver to write
+    replica: str
+    process: str  # a replica that is restarted has a new one
+    settings: ModelSettings  # with the dtype that the replica chose
+    counters: dict[str, int]  # since it was loaded
+    busy_seconds: float  # since its first block
+    warnings: list[str]  # logged since its last report
+
+
+class Loaded(Protocol):
+    settings: ModelSettings
+
+    def counters(self) -> dict[str, int]: ...
+
+
+class Saver:
+    def __init__(self, destination: Destination) -> None:
+        self._destination, self._process = destination, uuid.uuid4().hex
+        self._started: float | None = None
+        self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        logging.getLogger("volcano_ray").addHandler(QueueHandler(self._log))
+        self._folder = None
+        with suppress(VolcanoError, ValueError):  # only the driver has to see the run folder
+            folder = RunFolder(destination.location)
+            if json.loads(folder.read(MANIFEST) or "").get("invocation") == destination.invocation:
+                self._folder = folder
+
+    async def report(
+        self, block: Block, answering: Answering, replica: Loaded, name_of: Callable[[], str]
+    ) -> Report:
+        self._started = self._started or time.monotonic()
+        samples = list(block.samples.values())
+        images = {image for sample in samples for image in sample.images}
+        stamps = {image: image_stamp(image) for image in images}  # before they are read
+        outcomes, answered_by = await answering(samples), name_of()
+        busy = time.monotonic() - self._started
+        # A block that is done again, after a fault, replaces its own part.
+        label = f"{next(iter(block.samples))}-{self._destination.invocation}"
+        name = part_name(block.label.chunk, label)
+        part = encode_part(
+            block.samples, outcomes, stamps, self._destination.earlier_seconds + busy
+        )
+        return Report(
+            label=block.label,
+            rows=len(outcomes),
+            errors=[outcome.error for outcome in outcomes if outcome.error is not None],
+            unsaved=None if await asyncio.to_thread(self._saves, name, part) else (name, part),
+            replica=answered_by,
+            process=self._process,
+            settings=replica.settings,
+            counters=replica.counters(),
+            busy_seconds=busy,
+            warnings=[self._log.get().getMessage() for _ in range(self._log.qsize())],
+        )
+
+    def _saves(self, name: str, part: bytes) -> bool:
+        with suppress(VolcanoError):  # the driver tries, and names the cause if it fails too
+            if self._folder:
+                self._folder.write(name, [part])
+                return True
+        return False

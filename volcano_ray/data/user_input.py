@@ -1,0 +1,211 @@
+"""The input of `run`: files of questions, or photos and one question."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, islice, takewhile
+from typing import NamedTuple
+
+from volcano_ray import storage
+from volcano_ray.data.chunks import Chunk, Position, row_digest, row_text
+from volcano_ray.data.embedded import name_of, set_aside
+from volcano_ray.data.files import InputFile, find_files
+from volcano_ray.data.formats import Mark, Row, TableFile
+from volcano_ray.data.photos import is_photo
+from volcano_ray.errors import InputError
+from volcano_ray.sample import Sample
+
+COLUMNS = ("id", "image", "question", "history", "messages")
+_LIKE_AN_IMAGE_COLUMN = re.compile(r"image|img|photo|picture|file|path|url", re.IGNORECASE)
+
+
+class _Limits(NamedTuple):
+    rows: int
+    size: int
+
+
+# Part of the run folder's format. The first is smaller: the driver reads it before anything starts.
+_FIRST_CHUNK, _LATER_CHUNKS = _Limits(20_000, 32 * 2**20), _Limits(50_000, 128 * 2**20)
+
+
+class UserInput:
+    """A `Source`. It holds no rows, and can be sent to a worker."""
+
+    def __init__(
+        self,
+        *inputs: str,
+        images: str | None = None,
+        question: str | None = None,
+        limit: int | None = None,
+    ) -> None:
+        self._name, self._question, self._limit = storage.absolute(inputs[0]), question, limit
+        self._files = find_files(list(inputs), has_question=question is not None)
+        self._offsets = [0, *accumulate(f.stamp.size if f.stamp else 0 for f in self._files)]
+        # Photos take their paths as ids, so those of several folders need a root in common.
+        folders = {file.folder for file in self._files if not file.is_table}
+        steps = zip(*(folder.split("/") for folder in folders), strict=False)
+        shared = "/".join(step[0] for step in takewhile(lambda s: len(set(s)) == 1, steps))
+        given = images and storage.absolute(images)
+        self.roots = [(given or f.folder) if f.is_table else shared or "/" for f in self._files]
+
+    def chunks(self, start: Position = Position()) -> Iterator[Chunk]:  # noqa: B008
+        filling = None
+        for position, row, share_read in self._rows(start):
+            if filling and filling.is_full:
+                yield self._closed(filling, position, share_read())
+                filling = None
+            filling = filling or _Filling(position)
+            if self._question is not None and not any(map(row.cells.get, ("question", "messages"))):
+                row.cells["question"] = self._question
+            filling.add(position, row)
+        if not filling:
+            raise InputError(f"{self._name} holds no rows")
+        yield self._closed(filling, None, 1.0)
+
+    def extent(self) -> str:
+        return f"{self._offsets[-1]} bytes, {self._limit} rows"
+
+    def stamp(self) -> str | None:
+        if any(file.is_folder for file in self._files):
+            return None
+        return hashlib.sha256(
+            ascii([self._question, self._limit, self._files]).encode()
+        ).hexdigest()
+
+    def digest(self) -> str | None:
+        """Photos count by their names. Their contents are compared as those of any image."""
+        digest = hashlib.sha256(ascii([self._question, self._limit]).encode())
+        for number, file in enumerate(self._files):
+            if not file.is_table:
+                for _, row in self._photos(number, ()):
+                    digest.update(ascii(row.cells["id"]).encode())
+                continue
+            with storage.open_file(file.location) as stream:
+                for piece in iter(partial(stream.read, 2**22), b""):
+                    digest.update(piece)
+            digest.update(str(self._offsets[number + 1]).encode())
+        return None if any(map(_has_changed, self._files)) else digest.hexdigest()
+
+    def _rows(self, start: Position) -> Iterator[tuple[Position, Row, Callable[[], float]]]:
+        count = start.row
+        for number, file in islice(enumerate(self._files), start.file, None):
+            mark = start.mark if number == start.file else ()
+            table = TableFile(file.location, COLUMNS) if file.is_table else None
+            share_read = partial(self._share_read, number, table)
+            for at, row in table.rows(mark) if table else self._photos(number, mark):
+                yield Position(count, number, at), row, share_read
+                if (count := count + 1) == self._limit:
+                    return
+
+    def _photos(self, number: int, start: Mark) -> Iterator[tuple[Mark, Row]]:
+        file, root = self._files[number], self.roots[number]
+        paths: Iterator[str] = iter([file.location])
+        if file.is_folder:
+            paths = (f"{file.location}/{n}" for n in storage.walk(file.location) if is_photo(n))
+        for index, path in islice(enumerate(paths), start[0] if start else 0, None):
+            name = path.removeprefix(f"{root}/")
+            yield (index,), Row(path, {"id": name, "image": name})
+
+    def _share_read(self, number: int, table: TableFile | None) -> float:
+        before, after = self._offsets[number : number + 2]
+        read = before + (after - before) * (table.share_read() if table else 0)
+        return read / (self._offsets[-1] or 1)
+
+    def _closed(self, filling: _Filling, end: Position | None, share_read: float) -> Chunk:
+        chunk = filling.chunk
+        for number, columns in filling.columns.items():
+            if _has_changed(file := self._files[number]):
+                raise InputError(f"{file.location} has changed while it was being read")
+            if number != chunk.start.file or not chunk.start.row:
+                check_columns(file.location, columns)
+        read = chunk.start.row + len(chunk.samples)
+        estimate = min(max(round(read / (share_read or 1)), read + 1), self._limit or 2**62)
+        return replace(chunk, end=end, total=estimate if end else read)
+
+
+class _Filling:
+    """A chunk that is taking rows."""
+
+    def __init__(self, start: Position) -> None:
+        self._embedded: dict[str, bytes] = {}
+        self.chunk = Chunk(start, embedded=self._embedded)
+        self.columns: dict[int, dict[str, object]] = {}  # by file
+        self._limits, self._size = _LATER_CHUNKS if start.row else _FIRST_CHUNK, 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.chunk.samples) >= self._limits.rows or self._size >= self._limits.size
+
+    def add(self, position: Position, row: Row) -> None:
+        chunk, (place, cells) = self.chunk, row
+        self.columns.setdefault(position.file, {}).update(cells)
+        id = cells.get("id")
+        if isinstance(id, str):
+            id = id.strip()
+        if id is None or id == "":
+            id, place = position.row, f"{place} (which has no id, and so takes its number from 0)"
+        if not isinstance(id, str | int | float):
+            raise InputError(f"{place}: an id must be text or a number, not {id!r:.60}")
+        if first := chunk.places.get(str(id)):
+            raise InputError(f"{place}: the id {id!r} is already used at {first}")
+        chunk.places[str(id)] = place
+        sample = set_aside(_sample(str(id) if isinstance(id, float) else id, cells), self._keep)
+        self._size += len(text := row_text(sample))
+        chunk.samples.append(sample)
+        chunk.digests.append(row_digest(text))
+        chunk.files.append(position.file)
+
+    def _keep(self, content: bytes) -> str:
+        name = name_of(content)
+        # A repeat takes no memory, but it takes time, and everything waits for the first chunk.
+        if name not in self._embedded or not self.chunk.start.row:
+            self._size += len(content)
+        self._embedded.setdefault(name, content)
+        self.chunk.embedded_bytes += len(content)
+        return name
+
+
+def _has_changed(file: InputFile) -> bool:
+    now = storage.stamp(file.location)
+    return file.stamp is not None and (now is None or now[:2] != file.stamp[:2])
+
+
+def _sample(id: str | int, cells: dict[str, object]) -> Sample:
+    sample = Sample.from_row(id, cells)
+    names = [i for i in sample.images if isinstance(i, str) and not i.startswith("data:")]
+    carried = {
+        **({"image": names[0] if len(names) == 1 else names} if names else {}),
+        **({"question": sample.messages[-1].text} if sample.messages else {}),
+        **{name: cell for name, cell in cells.items() if name not in COLUMNS},
+    }
+    return Sample(id, sample.messages, sample.system, carried, sample.error)
+
+
+def check_columns(location: str, columns: Collection[str]) -> None:
+    if not columns:
+        raise InputError(f"{location} holds no rows")
+    if "question" not in columns and "messages" not in columns:
+        raise InputError(
+            f"{location} has no `question` or `messages` column, only {', '.join(columns)}. "
+            "Rename one, or give --question."
+        )
+    alike = [name for name in columns if _LIKE_AN_IMAGE_COLUMN.search(name)]
+    if alike and "image" not in columns and "messages" not in columns:
+        raise InputError(
+            f"{location} has no `image` column. Rename `{alike[0]}` if it holds the images; "
+            "questions about no image take a null `image`."
+        )
+
+
+def check_images_found(chunk: Chunk, roots: list[str]) -> None:
+    """Catches a forgotten --images. Other nodes may see a full path that this one does not."""
+    missing = None
+    for name, path in islice(chunk.paths(roots), 1000):
+        if name == path or "://" in path or os.path.exists(path):
+            return
+        missing = missing or path
+    if missing and not chunk.embedded:
+        raise InputError(f"{missing} does not exist: give the folder of photos with --images")

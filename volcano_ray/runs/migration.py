@@ -1,0 +1,76 @@
+"""Brings a run folder of format 1 to format 2.
+
+Format 1 has every row's digest in `run.json`, and parts that hold rows from all over the input.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from volcano_ray import storage
+from volcano_ray.data.chunks import DIGEST_LENGTH, Chunk, Source, row_digest
+from volcano_ray.runs.changes import same_chunks
+from volcano_ray.runs.folder import MANIFEST, RunFolder
+from volcano_ray.runs.identity import differences
+from volcano_ray.runs.index import Index
+from volcano_ray.runs.parquet_files import from_parquet
+from volcano_ray.runs.parts import PARTS, SCHEMA, write_merged
+
+
+class OldRun:
+    def __init__(self, folder: RunFolder, saved: Mapping[str, Any]) -> None:
+        self._folder, self._saved = folder, saved
+        self._names = storage.list_files(f"{folder.location}/{PARTS}")
+        tables = (from_parquet(folder.read(f"{PARTS}/{name}")) for name in self._names)
+        self._results = pa.concat_tables([SCHEMA.empty_table(), *(_part(t) for t in tables if t)])
+
+    @property
+    def is_begun(self) -> bool:
+        return self._results["error"].null_count > 0
+
+    def upgrade(self, source: Source, head: Chunk, *, only_compare: bool) -> None:
+        """It is whole in format 1 until its manifest is replaced."""
+        folder, index, text = self._folder, Index(self._folder.location), self._saved["rows"]
+        digests = (text[at : at + DIGEST_LENGTH] for at in range(0, len(text), DIGEST_LENGTH))
+        for chunk in same_chunks(source, head, digests, len(text) // DIGEST_LENGTH, was_all=True):
+            if not only_compare:
+                index.write_rows(chunk)
+                index.add(chunk)
+        if only_compare:
+            return
+        index.save()
+        for (first, _, _), rows, _ in index.spans:
+            is_inside = (pc.field("row") >= first) & (pc.field("row") < first + rows)
+            if results := self._results.filter(is_inside):
+                write_merged(folder, first, results)
+        kept = {key: value for key, value in self._saved.items() if key not in ("format", "rows")}
+        folder.write_manifest(
+            kept
+            | {"input": {"stamp": source.stamp()}, "upgraded": row_digest("".join(head.digests))}
+        )
+        for name in self._names:
+            folder.remove(f"{PARTS}/{name}")
+
+
+def _part(table: pa.Table) -> pa.Table:
+    if "image_stamps" not in table.column_names:  # an upgrade that was cut short has left some
+        unknown = [[0] * len(each) for each in table["image_digests"].to_pylist()]
+        table = table.append_column("image_stamps", pa.array(unknown, pa.list_(pa.uint64())))
+    return table.select(SCHEMA.names).cast(SCHEMA)
+
+
+def earlier_location(location: str, manifest: Mapping[str, Any], head: Chunk) -> str:
+    """Format 1 named a default folder after every row, and a large input's are not read first."""
+    path, start = Path(location), "".join(head.digests)
+    for folder in () if path.exists() else path.parent.glob(f"{path.name.rpartition('-')[0]}-*"):
+        with suppress(OSError, ValueError, KeyError):
+            saved = json.loads((folder / MANIFEST).read_bytes())
+            is_same = saved.get("upgraded") == row_digest(start) or saved["rows"].startswith(start)
+            if is_same and not differences(saved, manifest):
+                return str(folder)
+    return location
