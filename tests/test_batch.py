@@ -103,6 +103,7 @@ def test_two_replicas_read_and_encode_each_image_once(head, toy_folder, tmp_path
     assert list(reads.values()) == [1] * 120
     counters = summary["counters"]
     assert (summary["replicas"], counters["vision_passes"], summary["failed"]) == (2, 120, 0)
+    assert sum(summary["rows_by_replica"]) == 480
     assert counters["generated_tokens"] / counters["steps"] > 12  # a block has only 4 questions
     assert [row["id"] for row in answers_in(tmp_path / "out")] == [row["id"] for row in rows]
 
@@ -115,14 +116,15 @@ def echo(body, _):
     return body["messages"][-1]["content"][-1]["text"]
 
 
-def test_embedded_images_too_large_for_the_blocks_reach_their_rows(head, tmp_path):
-    contents = [photo(number).data + bytes(6 * 2**20) for number in range(3)]
+def test_embedded_images_of_several_chunks_reach_their_rows(head, tmp_path):
+    contents = [photo(number).data + bytes(9 * 2**20) for number in range(3)]
     rows = [{"image": contents[n % 3], "question": f"w{n}?"} for n in range(6)]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     with serving_chat(echo) as server:
         command = ["run", tmp_path / "rows.parquet", "--endpoint", server.url, "--model", "m"]
         head.summary(*command, "--out", tmp_path / "out")
     saved = parquet.read_table(tmp_path / "out/parts").sort_by("row")["image_digests"].to_pylist()
+    assert len(list(tmp_path.glob("out/chunks/*"))) == 2
     assert saved == [[hashlib.sha256(row["image"]).hexdigest()] for row in rows]
 
 

@@ -13,19 +13,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
-from volcano_ray.inputs.spool import Spool
-from volcano_ray.inputs.user_files import read_questions
 
+from tests.support.chunks import small_chunks
 from tests.support.data import photo
 from tests.support.processes import python
 from volcano_ray import InputError
-from volcano_ray.batch.grouping import blocks
-from volcano_ray.batch.pool import Pool
+from volcano_ray.batch.grouping import BlockSize, group
 from volcano_ray.data import json_stream
-from volcano_ray.runs import identity
-from volcano_ray.runs.folder import RunFolder
-from volcano_ray.sample import Message, Outcome, Sample
-from volcano_ray.settings import MethodSettings, ModelSettings
+from volcano_ray.data.embedded import Spool
+from volcano_ray.data.user_input import UserInput
+from volcano_ray.inputs.questions import Questions
+from volcano_ray.sample import Message
 
 ROWS = [
     {"id": "007", "image": "a.jpg", "question": 'Is it "big", or café?', "note": "NA"},
@@ -58,6 +56,10 @@ SAVED = {
 }
 
 
+def read_questions(location, **options):
+    return Questions.of(UserInput(location, **options))
+
+
 def saved(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return str(tmp_path / name)
@@ -71,8 +73,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
         parquet.write_table(pa.Table.from_pylist(ROWS), tmp_path / name)
     questions = read_questions(str(tmp_path / name))
     assert [{"id": sample.id, **sample.columns} for sample in questions.samples] == ROWS
-    assert questions.samples[1].messages == (Message("user", "One\ntwo; three", ("b c.jpg",)),)
-    assert questions.locate("a.jpg") == str(tmp_path / "a.jpg")
+    image = str(tmp_path / "b c.jpg")
+    assert questions.samples[1].messages == (Message("user", "One\ntwo; three", (image,)),)
 
 
 @pytest.mark.parametrize(
@@ -171,8 +173,8 @@ def test_a_folder_of_images(tmp_path):
 def test_an_image_s_questions_stay_in_one_block(tmp_path):
     rows = [{"image": f"{n % 5}.jpg", "question": "Why?"} for n in range(15)]
     questions = read_questions(saved(tmp_path, "a.json", json.dumps(rows)))
-    grouped = blocks(dict(enumerate(questions.samples)), questions.locate, least_rows=4)
-    assert [list(block) for block in grouped] == [
+    grouped = group(dict(enumerate(questions.samples)), BlockSize(4))
+    assert list(grouped) == [
         [0, 5, 10, 1, 6, 11],
         [2, 7, 12, 3, 8, 13],
         [4, 9, 14],
@@ -195,13 +197,15 @@ def test_json_is_the_same_wherever_its_reads_end(objects, size, indent):
     lines = "\r\n".join(json.dumps(each, indent=indent) for each in objects)
     with patch.object(json_stream, "_READ", size):
         for text in (lines, json.dumps(objects, indent=indent)):
-            assert [
-                value for _, value in json_stream.JsonStream(io.StringIO(text)).items()
-            ] == objects
+            items = list(json_stream.JsonStream(io.StringIO(text)).items())
+            assert [value for _, _, value in items] == objects
+            for at, (mark, _, _) in enumerate(items):
+                assert list(json_stream.JsonStream(io.StringIO(text), mark).items()) == items[at:]
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
-def test_embedded_images_are_never_all_in_memory(tmp_path, suffix):
+def test_embedded_images_are_never_all_in_memory(tmp_path, monkeypatch, suffix):
+    small_chunks(monkeypatch, size=2**20)
     images = (base64.b64encode(bytes([n]) * 300_000).decode() for n in range(200))
     rows = [{"image": f"data:image/png;base64,{image}", "question": "Why?"} for image in images]
     texts = {"jsonl": "\n".join(map(json.dumps, rows)), "json": json.dumps(rows)}
@@ -253,7 +257,7 @@ def test_a_killed_run_s_images_are_cleared_and_a_live_one_s_stay(tmp_path, monke
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     live = Spool()
     name = live.keep(b"live")
-    spooling = "from volcano_ray.inputs.spool import Spool; s = Spool(); s.keep(b'lost')"
+    spooling = "from volcano_ray.data.embedded import Spool; s = Spool(); s.keep(b'lost')"
     python("-c", f"{spooling}; import os; os._exit(0)")
     assert len(list(tmp_path.iterdir())) == 2
     later = Spool()
@@ -273,26 +277,3 @@ def test_a_cell_of_spaces_is_empty_and_a_lone_column_keeps_its_commas(tmp_path):
     assert read_questions(file, question="Why?").samples[0].columns["question"] == "Why?"
     file = saved(tmp_path, "a.tsv", "question\nRed, or blue?\n")
     assert read_questions(file).samples[0].columns["question"] == "Red, or blue?"
-
-
-def test_distant_folders_with_the_same_file_names_are_different_runs(tmp_path):
-    file = saved(tmp_path, "a.csv", CSV)
-    model = ModelSettings(model="m", endpoint="http://127.0.0.1:1")
-    pool = Pool(model=model, method=MethodSettings(), least=1, most=1, cpus=0, gpus=0)
-
-    def location(images):
-        manifest = identity.describe("run", pool, read_questions(file, images=images))
-        return identity.run_location(None, manifest)
-
-    assert location("s3://photos/monday") != location("s3://photos/tuesday")
-    assert location(str(tmp_path)) == location(str(tmp_path.parent))
-
-
-def test_an_error_about_a_name_that_is_not_unicode_is_saved(tmp_path):
-    outcomes = {
-        0: Outcome(error="image not found: caf\udce9.jpg"),
-        1: Outcome("Yes", None, {"a": 1}),
-    }
-    folder = RunFolder(str(tmp_path))
-    folder.write_part([Sample("caf\udce9"), Sample(1)], outcomes, 1.0)
-    assert folder.progress() == ({1: outcomes[1]}, 1.0)

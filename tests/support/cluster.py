@@ -33,7 +33,6 @@ def environment(home):
         "RAY_TMPDIR": str(home),
         "HF_HOME": constants.HF_HOME,
         "HF_HUB_OFFLINE": "1",
-        "RAY_worker_niceness": "0",  # at Ray's 15, a test beside this one would starve them
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
 

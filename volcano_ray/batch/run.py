@@ -64,7 +64,7 @@ def run(
     began, head = time.monotonic(), head or next(source.chunks())
     plan = Plan(model, method, replicas, served)
     manifest = identity.describe(task, plan.model, plan.method, source, head)
-    folder = RunFolder(_location(out, manifest, source, head))
+    folder = RunFolder(folder_for(out, manifest, source, head))
     manifest["invocation"] = uuid.uuid4().hex[:12]
     with folder.locked():
         backlog = resume.reopen(folder, manifest, source, head)
@@ -109,7 +109,7 @@ def run(
     return Finished(summary, tally.failures, tally.outcomes)
 
 
-def _location(out: str | None, manifest: Mapping[str, Any], source: Source, head: Chunk) -> str:
+def folder_for(out: str | None, manifest: Mapping[str, Any], source: Source, head: Chunk) -> str:
     rows = "".join(head.digests)
     if not head.end:
         return identity.run_location(out, manifest, rows)
