@@ -1,79 +1,147 @@
-"""`volcano-ray run` on more and more rows, with a tiny model: time, and the driver's memory.
+"""`volcano-ray run` on millions of rows, with a tiny model: its waits, and its memory.
 
-python benchmarks/batch_scale.py 10000 100000
+    python benchmarks/batch_scale.py 1000000 10000000 --shards 1 100
 
-The rows are shuffled. One photo has 5,000 questions and the others 20. It and half of
-the others are embedded.
+The rows are shuffled, with a photo for every ten. Each size is run three times: from the start
+and from the half, for --seconds of answering each, and then through its last rows to its end.
+The rows in between get stand-in answers, through the product's own reader and writer.
 """
 
 import argparse
-import base64
 import io
 import json
-import random
+import signal
+import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import command_line
+import numpy as np
 import PIL.Image
 import psutil
 import synthetic
 
-_PER_PHOTO, _ON_THE_FIRST = 20, 5000
-_PADDING = bytes(30_000)  # after an embedded file's end, so that holding them would show
+from volcano_ray.batch.blocks import Reader
+from volcano_ray.batch.grouping import BlockSize
+from volcano_ray.data.user_input import UserInput
+from volcano_ray.images import load_image
+from volcano_ray.runs import resume
+from volcano_ray.runs.folder import RunFolder
+from volcano_ray.runs.parts import encode_part, image_stamp, part_name
+from volcano_ray.sample import Outcome
+
+_PER_PHOTO, _LEFT_AT_THE_END = 10, 2000
+_USAGE = {"calls": 1, "prompt_tokens": 109, "new_tokens": 2}
+_TRACE = {"mode": "direct", "truncated": ["answer"], "usage": _USAGE}
 
 
-def write_rows(folder: Path, count: int) -> Path:
-    first = min(_ON_THE_FIRST, count // 2)
-    rows = list(range(count))
-    random.Random(0).shuffle(rows)
-    images: dict[int, str] = {}
-    with (folder / "questions.jsonl").open("w") as file:
-        for row in rows:
-            photo = 0 if row < first else 1 + row // _PER_PHOTO
-            if photo not in images:
-                PIL.Image.new("RGB", (32, 32), photo).save(content := io.BytesIO(), "PNG")
-                (folder / f"{photo}.png").write_bytes(content.getvalue())
-                text = base64.b64encode(content.getvalue() + _PADDING).decode()
-                images[photo] = (
-                    f"data:image/png;base64,{text}" if photo % 2 == 0 else f"{photo}.png"
+def photo_name(number: int) -> str:
+    return f"{number % 1000}/{number}.png"
+
+
+def write_photos(folder: Path, count: int) -> None:
+    for number in range(count):
+        if not (path := folder / photo_name(number)).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            PIL.Image.new("RGB", (32, 32), number).save(content := io.BytesIO(), "PNG")
+            path.write_bytes(content.getvalue())
+
+
+def write_rows(folder: Path, count: int, shards: int) -> None:
+    folder.mkdir()
+    for shard, rows in enumerate(
+        np.array_split(np.random.default_rng(0).permutation(count), shards)
+    ):
+        with (folder / f"{shard:04}.jsonl").open("w") as file:
+            for row in rows.tolist():
+                image, question = (
+                    photo_name(row // _PER_PHOTO),
+                    f"w{row % 800} w{row // 800 % 800}?",
                 )
-            question = f"w{row % 800} w{row // 800}?"
-            print(json.dumps({"id": row, "image": images[photo], "question": question}), file=file)
-    return folder / "questions.jsonl"
+                file.write(f'{{"id": "q{row}", "image": "{image}", "question": "{question}"}}\n')
 
 
-def measure(count: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        file, model = write_rows(folder, count), synthetic.save_toy(folder / "model")
-        command = command_line.command(
-            *("run", file, "--model", model, "--out", folder / "out"),
-            *("--max-new-tokens", 2, "--threads", 1, "--replicas", 1),
-        )
-        began, driver, peak = time.monotonic(), psutil.Popen(command, stdout=sys.stderr), 0
-        while driver.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, driver.memory_info().rss)
-            time.sleep(0.2)
-        seconds, summary = (
-            time.monotonic() - began,
-            json.loads((folder / "out/summary.json").read_text()),
-        )
-        return {
-            "rows": summary["samples"],
-            "failed": summary["failed"],
-            "input_megabytes": file.stat().st_size / 2**20,
-            "seconds": seconds,
-            "answering_microseconds_a_row": 1e6 * summary["timings"]["answering_seconds"] / count,
-            "driver_megabytes": peak / 2**20,
-        }
+def fill(source: UserInput, out: Path, until: int) -> None:
+    """Stand-in answers for the rows before `until`, a part for each chunk as a real run leaves."""
+    folder = RunFolder(str(out))
+    backlog = resume.reopen(folder, folder.manifest() or {}, source, next(source.chunks()))
+    stamp, digest = cache(image_stamp), cache(lambda image: load_image(image).digest)
+    for label, samples in Reader(source, backlog, None).blocks(BlockSize(2**20)):
+        some = {row: sample for row, sample in samples.items() if row < until}
+        outcomes = [Outcome("w1 w2", None, _TRACE, (digest(*s.images),)) for s in some.values()]
+        stamps = {image: stamp(image) for sample in some.values() for image in sample.images}
+        folder.write(part_name(label.chunk, f"{until}"), [encode_part(some, outcomes, stamps, 1.0)])
+        if len(some) < len(samples):
+            return
+
+
+def watch(command: list[str], out: Path, seconds: float | None) -> dict[str, float]:
+    """Until the command ends, or has answered for `seconds`."""
+
+    def parts() -> set[Path]:
+        return set(out.glob("parts/*.parquet"))
+
+    before = parts()
+    began, driver = time.monotonic(), psutil.Popen(command, stdout=sys.stderr)
+    figures = {"driver_megabytes": 0.0, "largest_helper_megabytes": 0.0}
+    first = None
+    while driver.poll() is None and not (first and seconds and time.monotonic() > first + seconds):
+        with suppress(psutil.Error, OSError, StopIteration):
+            figures["driver_megabytes"] = peak_megabytes(driver)
+            if not first and parts() - before:
+                first = time.monotonic()
+            for child in driver.children(recursive=True) if first else ():
+                if "RunWorker" not in " ".join(child.cmdline()):
+                    largest = max(figures["largest_helper_megabytes"], peak_megabytes(child))
+                    figures["largest_helper_megabytes"] = largest
+        time.sleep(1 if first else 0.1)
+    if driver.poll() is None:
+        driver.send_signal(signal.SIGINT)
+    elif driver.returncode:
+        raise subprocess.CalledProcessError(driver.returncode, command)
+    driver.wait()
+    assert first
+    return {"first_answer_seconds": first - began, "seconds": time.monotonic() - began, **figures}
+
+
+def peak_megabytes(process: psutil.Process) -> float:
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+
+
+def measure(folder: Path, count: int, shards: int, seconds: float) -> dict[str, Any]:
+    rows, out = folder / f"rows-{count}-{shards}", folder / f"out-{count}-{shards}"
+    write_photos(folder / "photos", count // _PER_PHOTO)
+    write_rows(rows, count, shards)
+    command = command_line.command(
+        *("run", rows, "--images", folder / "photos", "--out", out, "--model", folder / "model"),
+        *("--mode", "direct", "--max-new-tokens", 2, "--threads", 1, "--replicas", 1),
+    )
+    source = UserInput(str(rows), images=str(folder / "photos"))
+    figures = {"rows": count, "shards": shards, "start": watch(command, out, seconds)}
+    fill(source, out, count // 2)
+    figures["half"] = watch(command, out, seconds)
+    fill(source, out, count - _LEFT_AT_THE_END)
+    figures["end"] = watch(command, out, None)
+    summary = json.loads((out / "summary.json").read_text())
+    assert (summary["samples"], summary["failed"]) == (count, 0)
+    return figures
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("counts", type=int, nargs="+")
-    print(json.dumps([measure(count) for count in parser.parse_args().counts], indent=2))
+    parser.add_argument("--shards", type=int, nargs="+", default=[1])
+    parser.add_argument("--seconds", type=float, default=30)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        synthetic.save_toy(Path(scratch, "model"))
+        for count in arguments.counts:
+            for shards in arguments.shards:
+                figures = measure(Path(scratch), count, shards, arguments.seconds)
+                print(json.dumps(figures), flush=True)

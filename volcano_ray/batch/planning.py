@@ -4,6 +4,7 @@ import os
 
 from volcano_ray.batch.pool import SMALLEST_BLOCKS, Pool, plan_pool, served_pool, settle
 from volcano_ray.runtime.cluster import connect, has_cluster
+from volcano_ray.runtime.private_ray import clear_leftovers
 from volcano_ray.settings import MethodSettings, ModelSettings
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
@@ -24,6 +25,7 @@ class Plan:
         )
         self.smallest_blocks = SMALLEST_BLOCKS["cpu"]
         if self.may_do_without_ray:
+            clear_leftovers()
             self.model, self.method = settle(model, method, has_gpu=False)
         else:
             self.model, self.method = self.pool().model, self.pool().method

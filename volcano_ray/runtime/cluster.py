@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from volcano_ray.data.scratch import remove_abandoned
 from volcano_ray.errors import InputError, VolcanoError
 from volcano_ray.runtime import private_ray
 from volcano_ray.settings import home_folder
@@ -32,12 +31,12 @@ def connect(pool: str | None = None) -> bool:
         raise InputError(f"there is no pool named {pool!r}: start one with `volcano-ray serve`")
     # Otherwise every Ray Data actor brings a false alarm about its arguments onto the terminal.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    private_ray.clear_leftovers()
     if not is_joining:
         private_ray.start(_FOR_WORKERS)
         return True
     import ray
 
-    remove_abandoned()
     try:
         workers = {"env_vars": _FOR_WORKERS}
         ray.init(logging_level=logging.WARNING, log_to_driver=False, runtime_env=workers)
@@ -89,8 +88,7 @@ def has_cluster() -> bool:
             )
         return address != "local"
     # `ray start` leaves its address in this file, and it stays there if the head is killed.
-    linux_default = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
-    record = Path(os.environ.get("RAY_TMPDIR", linux_default), "ray", "ray_current_cluster")
+    record = private_ray.ray_folder() / "ray_current_cluster"
     return os.access(record, os.R_OK) and _is_listening(record.read_text().strip())
 
 

@@ -47,6 +47,18 @@ _TRIES = 5  # some of its limits cannot be set
 _MARK = "VOLCANO_RAY_PRIVATE"
 
 
+def ray_folder() -> Path:
+    """Where Ray keeps its logs and sockets."""
+    default = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    return Path(os.environ.get("RAY_TMPDIR", default), "ray")
+
+
+def clear_leftovers() -> None:
+    """The temporary folders of killed commands, and the logs of private Rays that have ended."""
+    remove_abandoned()
+    remove_abandoned(ray_folder(), "session_2*")
+
+
 def start(worker_variables: Mapping[str, str]) -> None:
     os.environ.update(STAY_LOCAL)
     for name, value in (_CALM | _PATIENT).items():
@@ -60,7 +72,6 @@ def start(worker_variables: Mapping[str, str]) -> None:
     ray_constants.ENABLE_RAY_CLUSTER = False  # read on import, which the user may have done
     # Ray's head asks the clouds' metadata addresses unless this file is in its home. It gets a
     # home of its own, and the workers get the user's back.
-    remove_abandoned()
     scratch = Scratch()
     (scratch.folder / "ray_bootstrap_config.yaml").write_text("{}")
     workers = {"env_vars": {"HOME": os.path.expanduser("~"), **worker_variables}}
@@ -86,7 +97,6 @@ def start(worker_variables: Mapping[str, str]) -> None:
                 raise VolcanoError(f"cannot start Ray: {cause}") from error
             logging.getLogger(__name__).warning("Ray is slow to start. Trying again.")
     session = Path(started["session_dir"])
-    remove_abandoned(session.parent, "session_2*")
     hold(session)  # its logs stay until the next run
     atexit.register(_stop, guard, scratch)
     _end_with_ray(mark, session / "logs")
