@@ -94,7 +94,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
             "image,prompt\na.jpg,Why?\n",
             "no `question` or `messages` column, only image, prompt",
         ),
-        ("a.csv", "image_path,question\na.jpg,Why?\n", "Rename `image_path`"),
+        ("a.csv", "image_path,question\na.jpg,Why?\n", "as in --image-column image_path"),
         ("a.jsonl", LINES + '{"image": oops}', "line 3 column 11"),
         ("a.jsonl", "\n", "holds no rows"),
         ("a.json", "[1]", "item 1 is not a JSON object"),

@@ -16,6 +16,7 @@ from volcano_ray.errors import InputError, SampleError
 from volcano_ray.images import load_image
 
 type ImageSource = str | bytes | Image  # a path or URL as the row has it, or the content
+PLACEHOLDER = "<image>"  # in LLaVA's and LLaMA-Factory's files
 _LONGEST_PATH = 4096
 
 
@@ -57,7 +58,7 @@ class Sample:
 
     @classmethod
     def from_row(cls, id: str | int, row: Mapping[str, Any]) -> Sample:
-        """Reads `image`, `question`, `history` and `messages`. A bad row keeps its cause."""
+        """Reads `image(s)`, `question`, `history` and `messages`. A bad row keeps its cause."""
         try:
             messages, system = _read_row(row)
         except InputError as error:
@@ -117,10 +118,29 @@ def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], str | None]:
         raise InputError("the question is empty")
     first = next(index for index, message in enumerate(messages) if message.role == "user")
     image = row.get("image")
-    left_blank = isinstance(image, str) and not image and _entries(row, "messages")
-    images = image_sources(None if left_blank else image) + messages[first].images
-    messages[first] = replace(messages[first], images=images)
+    if "image" not in row:
+        messages = place_images(messages, image_sources(row.get("images")))
+    elif not (isinstance(image, str) and not image and _entries(row, "messages")):
+        images = image_sources(image) + messages[first].images
+        messages[first] = replace(messages[first], images=images)
     return tuple(messages), "\n".join(system) if system else None
+
+
+def place_images(messages: Sequence[Message], waiting: tuple[ImageSource, ...]) -> list[Message]:
+    """Each takes the place of a user's `<image>`, and those left over join the first question.
+
+    Placeholders beyond the images are the writer's own text.
+    """
+    placed = list(messages)
+    asking = [at for at, message in enumerate(placed) if message.role == "user"]
+    for at in asking:
+        if count := min(placed[at].text.count(PLACEHOLDER), len(waiting)):
+            text = placed[at].text.replace(PLACEHOLDER, "", count).strip()
+            placed[at] = Message("user", text, placed[at].images + waiting[:count])
+            waiting = waiting[count:]
+    if waiting and asking:
+        placed[asking[0]] = replace(placed[asking[0]], images=placed[asking[0]].images + waiting)
+    return placed
 
 
 def _entries(row: Mapping[str, Any], column: str) -> Sequence[Mapping[str, Any]]:

@@ -10,11 +10,11 @@ from volcano_ray import storage
 from volcano_ray.batch.grouping import BlockSize, group
 from volcano_ray.batch.pool import plan_pool
 from volcano_ray.batch.worker import DatasetWorker
-from volcano_ray.data.user_input import COLUMNS, check_columns
+from volcano_ray.data.columns import ColumnNames
 from volcano_ray.runtime.cluster import connect
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.packed import packed
-from volcano_ray.sample import Sample, carried_name, locate
+from volcano_ray.sample import carried_name, locate
 from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
 
 if TYPE_CHECKING:
@@ -50,9 +50,9 @@ def answer(
 def _pack(table: pa.Table, root: str, size: BlockSize) -> pa.Table:
     """One row for each block."""
     names = table.column_names
-    check_columns("the dataset", names)
-    rows = table.select([name for name in names if name in COLUMNS]).to_pylist()
-    samples = [Sample.from_row("", row).with_images(partial(locate, root=root)) for row in rows]
+    rows, usual = table.to_pylist(), ColumnNames()
+    usual.check("the dataset", rows[0])
+    samples = [usual.sample("", row).with_images(partial(locate, root=root)) for row in rows]
     table = table.rename_columns([carried_name(name, names) for name in names])
     blocks = group(dict(enumerate(samples)), size)
     return pa.concat_tables(packed(([samples[at] for at in b], table.take(b))) for b in blocks)

@@ -104,6 +104,9 @@ def run(
     out: Out = None,
     images: Images = None,
     question: Annotated[str | None, typer.Option(help="For rows or images that have none.")] = None,
+    image_column: Annotated[str | None, typer.Option(help="Default: image.")] = None,
+    question_column: Annotated[str | None, typer.Option(help="Default: question.")] = None,
+    id_column: Annotated[str | None, typer.Option(help="Default: id.")] = None,
     limit: Limit = None,
     replicas: Replicas = None,
     pool: PoolName = None,
@@ -115,7 +118,10 @@ def run(
     from volcano_ray.report.source import recorded
 
     method = chosen.method()
-    source = UserInput(*inputs, images=images, question=question, limit=limit)
+    reading: dict[str, Any] = {"images": images, "question": question, "limit": limit}
+    reading |= {"image_column": image_column, "question_column": question_column}
+    reading |= {"id_column": id_column}
+    source = UserInput(*inputs, **reading)
     head = next(source.chunks())
     if not images:
         check_images_found(head, source.roots)
@@ -123,7 +129,7 @@ def run(
         first = "the first " if head.end else ""
         printing.note(f"{blind:,} of {first}{len(head.samples):,} rows have no image.")
     data = inputs if len(inputs) > 1 else inputs[0]
-    origin = recorded({"data": data, "images": images, "question": question, "limit": limit})
+    origin = recorded({"data": data, **reading})
     more: dict[str, Any] = {"head": head, "origin": origin, "keep_going": keep_going}
     conclude(run_batch("run", source, chosen, method, out, replicas, pool, **more), json)
 

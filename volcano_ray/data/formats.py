@@ -44,7 +44,7 @@ class TableFile:
     def __init__(self, location: str, known: Collection[str], skip: Collection[str] = ()) -> None:
         """Columns in `known` are found whatever their case. Parquet's in `skip` are not read."""
         self._location, self._skip = location, skip
-        self._spellings = {name.lower(): name for name in known}
+        self._spellings = {_plain(name): name for name in known}
         self.share_read = lambda: 0.0  # roughly, while `rows` is under way
 
     def rows(self, start: Mark = ()) -> Iterator[tuple[Mark, Row]]:
@@ -163,9 +163,15 @@ def _delimited(text: io.TextIOWrapper, usual: str, start: Mark) -> _Rows:
     reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
 
     def lines() -> Iterator[tuple[int, list[str]]]:
-        line, passed = 1, 0
+        line, passed, width = 1, 0, 0
         try:
             for cells in reader:
+                width = width or len(cells) * bool("".join(cells).strip())
+                if (last := passed + reader.line_num) > line and _are_rows(cells, delimiter, width):
+                    raise ValueError(
+                        f"line {line}: a quotation mark opens a cell there, and takes in all the "
+                        f"rows to line {last}. Put that cell in quotes, with its own marks doubled."
+                    )
                 yield line, cells
                 line = passed + reader.line_num + 1
                 if start and line < start[0] and "".join(cells).strip():  # that was the header
@@ -175,6 +181,14 @@ def _delimited(text: io.TextIOWrapper, usual: str, start: Mark) -> _Rows:
             raise ValueError(f"line {line}: {error}") from error
 
     return _headed(lines(), "line", start, f", and a cell that holds {delimiter!r} needs quotes")
+
+
+def _are_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    """Whether each line of one record would do as a row. In prose, a space follows a comma."""
+    lines = filter(str.strip, delimiter.join(cells).splitlines())
+    gap = re.compile(re.escape(delimiter) + ("" if delimiter == "\t" else "(?! )"))
+    counts = [len(gap.findall(line)) + 1 for line in lines]
+    return width > 1 and len(counts) > 1 and min(counts) >= width
 
 
 def _sheet(file: pa.NativeFile) -> Iterator[tuple[int, list[str]]]:

@@ -2,8 +2,7 @@
 
 import hashlib
 import os
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice, takewhile
@@ -11,15 +10,13 @@ from typing import NamedTuple
 
 from volcano_ray import storage
 from volcano_ray.data.chunks import Chunk, Position, row_digest, row_text
+from volcano_ray.data.columns import ColumnNames, used_columns
 from volcano_ray.data.embedded import name_of, set_aside
 from volcano_ray.data.files import InputFile, find_files
 from volcano_ray.data.formats import Mark, Row, TableFile
 from volcano_ray.data.photos import is_photo
 from volcano_ray.errors import InputError
 from volcano_ray.sample import Sample
-
-COLUMNS = ("id", "image", "question", "history", "messages")
-_LIKE_AN_IMAGE_COLUMN = re.compile(r"image|img|photo|picture|file|path|url", re.IGNORECASE)
 
 
 class _Limits(NamedTuple):
@@ -40,7 +37,12 @@ class UserInput:
         images: str | None = None,
         question: str | None = None,
         limit: int | None = None,
+        id_column: str | None = None,
+        image_column: str | None = None,
+        question_column: str | None = None,
     ) -> None:
+        self._names = ColumnNames(id_column, image_column, question_column)
+        self._choices = [question, limit, *self._names]
         self._name, self._question, self._limit = storage.absolute(inputs[0]), question, limit
         self._files = find_files(list(inputs), has_question=question is not None)
         self._offsets = [0, *accumulate(f.stamp.size if f.stamp else 0 for f in self._files)]
@@ -57,9 +59,7 @@ class UserInput:
             if filling and filling.is_full:
                 yield self._closed(filling, position, share_read())
                 filling = None
-            filling = filling or _Filling(position)
-            if self._question is not None and not any(map(row.cells.get, ("question", "messages"))):
-                row.cells["question"] = self._question
+            filling = filling or _Filling(position, self._names, self._question)
             filling.add(position, row)
         if not filling:
             raise InputError(f"{self._name} holds no rows")
@@ -71,13 +71,11 @@ class UserInput:
     def stamp(self) -> str | None:
         if any(file.is_folder for file in self._files):
             return None
-        return hashlib.sha256(
-            ascii([self._question, self._limit, self._files]).encode()
-        ).hexdigest()
+        return hashlib.sha256(ascii([self._choices, self._files]).encode()).hexdigest()
 
     def digest(self) -> str | None:
         """Photos count by their names. Their contents are compared as those of any image."""
-        digest = hashlib.sha256(ascii([self._question, self._limit]).encode())
+        digest = hashlib.sha256(ascii(self._choices).encode())
         for number, file in enumerate(self._files):
             if not file.is_table:
                 for _, row in self._photos(number, ()):
@@ -93,7 +91,7 @@ class UserInput:
         count = start.row
         for number, file in islice(enumerate(self._files), start.file, None):
             mark = start.mark if number == start.file else ()
-            table = TableFile(file.location, COLUMNS) if file.is_table else None
+            table = TableFile(file.location, self._names.known()) if file.is_table else None
             share_read = partial(self._share_read, number, table)
             for at, row in table.rows(mark) if table else self._photos(number, mark):
                 yield Position(count, number, at), row, share_read
@@ -120,7 +118,7 @@ class UserInput:
             if _has_changed(file := self._files[number]):
                 raise InputError(f"{file.location} has changed while it was being read")
             if number != chunk.start.file or not chunk.start.row:
-                check_columns(file.location, columns)
+                self._names.check(file.location, columns, has_question=self._question is not None)
         read = chunk.start.row + len(chunk.samples)
         estimate = min(max(round(read / (share_read or 1)), read + 1), self._limit or 2**62)
         return replace(chunk, end=end, total=estimate if end else read)
@@ -129,7 +127,8 @@ class UserInput:
 class _Filling:
     """A chunk that is taking rows."""
 
-    def __init__(self, start: Position) -> None:
+    def __init__(self, start: Position, names: ColumnNames, question: str | None) -> None:
+        self._names, self._question = names, question
         self._embedded: dict[str, bytes] = {}
         self.chunk = Chunk(start, embedded=self._embedded)
         self.columns: dict[int, dict[str, object]] = {}  # by file
@@ -142,6 +141,9 @@ class _Filling:
     def add(self, position: Position, row: Row) -> None:
         chunk, (place, cells) = self.chunk, row
         self.columns.setdefault(position.file, {}).update(cells)
+        cells = self._names.usual(cells)
+        if self._question is not None and not cells.get("question") and not cells.get("messages"):
+            cells["question"] = self._question
         id = cells.get("id")
         if isinstance(id, str):
             id = id.strip()
@@ -152,7 +154,8 @@ class _Filling:
         if first := chunk.places.get(str(id)):
             raise InputError(f"{place}: the id {id!r} is already used at {first}")
         chunk.places[str(id)] = place
-        sample = set_aside(_sample(str(id) if isinstance(id, float) else id, cells), self._keep)
+        sample = self._names.sample(str(id) if isinstance(id, float) else id, cells)
+        sample = set_aside(_with_columns(sample, cells), self._keep)
         self._size += len(text := row_text(sample))
         chunk.samples.append(sample)
         chunk.digests.append(row_digest(text))
@@ -173,31 +176,15 @@ def _has_changed(file: InputFile) -> bool:
     return file.stamp is not None and (now is None or now[:2] != file.stamp[:2])
 
 
-def _sample(id: str | int, cells: dict[str, object]) -> Sample:
-    sample = Sample.from_row(id, cells)
+def _with_columns(sample: Sample, cells: dict[str, object]) -> Sample:
+    used = used_columns(cells)
     names = [i for i in sample.images if isinstance(i, str) and not i.startswith("data:")]
     carried = {
         **({"image": names[0] if len(names) == 1 else names} if names else {}),
         **({"question": sample.messages[-1].text} if sample.messages else {}),
-        **{name: cell for name, cell in cells.items() if name not in COLUMNS},
+        **{name: cell for name, cell in cells.items() if name not in used},
     }
-    return Sample(id, sample.messages, sample.system, carried, sample.error)
-
-
-def check_columns(location: str, columns: Collection[str]) -> None:
-    if not columns:
-        raise InputError(f"{location} holds no rows")
-    if "question" not in columns and "messages" not in columns:
-        raise InputError(
-            f"{location} has no `question` or `messages` column, only {', '.join(columns)}. "
-            "Rename one, or give --question."
-        )
-    alike = [name for name in columns if _LIKE_AN_IMAGE_COLUMN.search(name)]
-    if alike and "image" not in columns and "messages" not in columns:
-        raise InputError(
-            f"{location} has no `image` column. Rename `{alike[0]}` if it holds the images; "
-            "questions about no image take a null `image`."
-        )
+    return Sample(sample.id, sample.messages, sample.system, carried, sample.error)
 
 
 def check_images_found(chunk: Chunk, roots: list[str]) -> None:

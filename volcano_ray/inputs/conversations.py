@@ -8,9 +8,8 @@ from volcano_ray import storage
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.record import Record
 from volcano_ray.inputs.tables import read_rows
-from volcano_ray.sample import Message, image_sources, valid_text
+from volcano_ray.sample import PLACEHOLDER, Message, image_sources, place_images, valid_text
 
-PLACEHOLDER = "<image>"
 _ASKS = ("human", "user")
 _ANSWERS = ("gpt", "assistant")
 
@@ -38,7 +37,7 @@ def one_turn(id: str, image: str, question: str, answer: str) -> dict[str, Any]:
 
 
 def _messages(cells: dict[str, Any]) -> tuple[tuple[Message, ...], str | None]:
-    turns, waiting = cells.get("conversations"), image_sources(cells.get("image") or None)
+    turns, images = cells.get("conversations"), image_sources(cells.get("image") or None)
     if not isinstance(turns, list):
         raise InputError("`conversations` must be a list")
     messages: list[Message] = []
@@ -48,15 +47,9 @@ def _messages(cells: dict[str, Any]) -> tuple[tuple[Message, ...], str | None]:
             case {"from": "system", "value": str(text)} if not messages:
                 system = valid_text(text)
             case {"from": who, "value": str(text)} if who in _ASKS and len(messages) % 2 == 0:
-                # Placeholders beyond the record's images are the writer's own text.
-                count = min(text.count(PLACEHOLDER), len(waiting))
-                text = valid_text(text.replace(PLACEHOLDER, "", count))
-                messages.append(Message("user", text, waiting[:count]))
-                waiting = waiting[count:]
+                messages.append(Message("user", valid_text(text)))
             case {"from": who, "value": str(text)} if who in _ANSWERS and len(messages) % 2:
                 messages.append(Message("assistant", valid_text(text)))
             case _:
                 raise InputError("turns need a `value`, and must be `from` human and gpt by turns")
-    if messages:
-        messages[0] = Message("user", messages[0].text, messages[0].images + waiting)
-    return tuple(messages), system
+    return tuple(place_images(messages, images)), system

@@ -13,10 +13,10 @@ from transformers import AutoModelForImageTextToText, GenerationConfig
 
 from volcano_ray import storage
 from volcano_ray.errors import InputError
-from volcano_ray.inputs.conversations import PLACEHOLDER
 from volcano_ray.models.family import Family
 from volcano_ray.models.identity import TRAINED_MARK
 from volcano_ray.models.weights import Weights, canonical
+from volcano_ray.sample import PLACEHOLDER
 from volcano_ray.train.processors import processor_of
 from volcano_ray.train.recipe import Recipe
 from volcano_ray.train.student import lora_config
