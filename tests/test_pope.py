@@ -138,7 +138,7 @@ def test_two_different_answers_to_one_question_are_refused(four, tmp_path):
                 "No\nThanks",
                 "Not visible",
                 "There isn't one",
-                "There is no dog.",
+                "There is no snowboard.",
                 "No, I am sure.",
             )
         ],
@@ -149,6 +149,7 @@ def test_two_different_answers_to_one_question_are_refused(four, tmp_path):
                 None,
                 "snow",
                 "There is a cat in the image.",
+                "There is no dog.",
                 "Yes or no",
                 "I am not sure.",
                 "I cannot tell",

@@ -44,7 +44,8 @@ def score(
     right, cases = defaultdict(list), []
     for sample, outcome in zip(samples[1:], outcomes[1:], strict=True):
         setting = sample.columns["setting"]
-        right[setting].append(read_yes_no(outcome.answer) == sample.columns["label"])
+        said = read_yes_no(outcome.answer, sample.columns["question"])
+        right[setting].append(said == sample.columns["label"])
         cases.append({"id": sample.id, "groups": [setting], "right": right[setting][-1:]})
     folder.write(CASES_FILE, map(json_line, cases))
     groups = {setting: {"accuracy": fmean(each)} for setting, each in right.items()}

@@ -1,0 +1,135 @@
+"""What a sentence with no "yes" or "no" in it says of the question."""
+
+import re
+from collections.abc import Iterator
+
+from volcano_ray.choices.text import (
+    CONTRAST,
+    NEGATION,
+    PICTURE,
+    any_of,
+    is_asserted,
+    sentences,
+    spoken,
+    words,
+)
+from volcano_ray.phrases import plural
+
+_PLACE = rf"(?:in|on|from|of) (?:the|this|that|your) (?:given |provided )?(?:{PICTURE}|imange)"
+_ASKS_PRESENCE = re.compile(
+    rf"(?:(?:is|are) there|there (?:is|are)|you see|{PICTURE} (?:contain|show|have|include)) "
+    rf"(?:an?|any|some) ([\w -]+?)(?: visible| present)?(?: {_PLACE}| here)?\W*(?:$|, and)"
+)
+_PEOPLE = "m[ae]n|wom[ae]n|child|children|boys?|girls?|persons|someone|anyone"
+_ABSENCE = any_of(
+    NEGATION.pattern,
+    "rather than|instead of|lacks?|lacking|absence|(?:devoid|free) of|unable|fail|doubt|unlikely",
+)
+# What may stand between a negation and the thing that it denies.
+_LINK = any_of(
+    "of (?:them|the (?:animals|objects|items))",
+    "an?|any|single|to|be|is|are|there|that|of|as|such|really|actually|clearly|even|other|\\w+ly",
+    "(?:see|seem|appear|show|contain|include|feature|depict|spot|find|detect|notice|observe)s?",
+    "have|think|believe|identify|make out|able|visible|actual|real|clear|obvious|discernible",
+    "signs?|evidence|traces?|indications?|presence|(?:any)?thing|resembl\\w+|looks? like|i|can",
+    f"{_PLACE}|the {PICTURE}",
+)
+_GONE = re.compile(
+    r" (?:\w+ ){0,5}?(?:(?:not|nowhere)(?: \w+){0,3}? (?:visible|present|seen|shown|found|there|"
+    rf"depicted|pictured|{_PLACE})|not appear\W*$|absent|missing(?! an?| its))\b"
+)
+_GENERAL = any_of(
+    "would|should|typically|usually|often|generally|commonly|such as|example|like|resembl\\w+",
+    "about|regarding|word|shaped?|used (?:for|to)|suggest\\w*|expect\\w*|wish|imagine|sorry",
+    "toy|stuffed|statue|drawing|hot|teddy|for",
+)
+_SIGHTING = any_of(
+    "there (?:\\w+ )?(?:is|are|to be)|see|seen|spot|visible|present|is (?:an?|of)",
+    f"(?:show|contain|feature|depict|include|capture|ha)s|{_PLACE}|\\w+ing|is (?:on|in|at|near)",
+    "sits?|stands?|lies?|rests?|appears?|holds?|(?:is|are) \\w+ed",
+)
+# After the thing, any other word may make another thing of it: "a dog bowl".
+_AFTER_THING = re.compile(
+    r"$|[^\w\s'-]| (?:is|are|can|has|and|with|without|in|on|at|by|to|near|next|under|behind|beside"
+    r"|that|which|who|here|there|visible|present|\w+(?:ing|ly)|\w{3,}ed|sits?|stands?|lies?|rests?"
+    r"|appears?|holds?|asleep|against|above|inside|outside|between|along|across|over|as|of)\b"
+)
+_PRONOUN = re.compile(
+    r"^\W*(?:there (?:is|are)|i (?:do |can )?(?:not )?see)(?: not)? (?:one|any|none|it)"
+    rf"(?:\W*$| (?:here|visible|{_PLACE}))"
+)
+_EMPTY = set(
+    "a an the is are was were do does did be to it that this indeed not seem seems appear appears "
+    "clearly definitely actually there any no they he she".split()
+)
+
+
+def claims_in(sentence: str, question: str) -> Iterator[str]:
+    """Yes or no, for each clause that asserts one."""
+    asked = _asked(question)
+    if NEGATION.search(asked) or re.match(r"\W*if\b", sentence):
+        return
+    sentence = re.sub(r"^\W*(?:yes|no),", "", sentence)
+    presence = _ASKS_PRESENCE.search(asked)
+    for clause in filter(is_asserted, re.split(CONTRAST, sentence)):
+        if (presence or not asked) and _PRONOUN.match(clause):
+            yield "no" if NEGATION.search(clause) else "yes"
+        elif presence:
+            yield from _of_thing(clause, presence[1])
+        elif asked:
+            yield from _of_statement(clause, asked)
+        elif re.match(r"\W*there (?:is|are) not?\b", clause):
+            yield "no"
+
+
+def _asked(question: str) -> str:
+    """The question without the sentences of background and instruction around it."""
+    said = sentences(spoken(question).casefold())
+    asking = [each for each in said if each.endswith("?")] or said
+    return asking[-1] if asking else ""
+
+
+def _of_thing(clause: str, thing: str) -> Iterator[str]:
+    forms = {thing, plural(thing), thing.removesuffix("s"), thing.replace("people", "person")}
+    names = "|".join(map(re.escape, sorted(forms, key=len, reverse=True)))
+    names += f"|{_PEOPLE}" if "person" in forms else ""
+    for found in re.finditer(rf"\b(?:{names})\b", clause):
+        before, after = clause[: found.start()], clause[found.end() :]
+        before = re.split(r"\b(?:only|just)\b|\b(?:so|and)(?= there| the| it| i )", before)[-1]
+        if not _AFTER_THING.match(after) and not after.startswith(" or "):
+            continue
+        if denials := list(_ABSENCE.finditer(before)):
+            between = before[denials[-1].end() :]
+            is_listed = re.fullmatch(r"(?:[\w ]+,)*[\w ]* or (?:an? |any )?", between) or (
+                between.endswith(", ") and re.match(r"(?:, [\w ]+)*,? or ", after)
+            )
+            is_single = len(denials) == 1 or denials[-1][0] == "nor"
+            if is_single and (is_listed or not words(_LINK.sub("", between))):
+                yield "no"
+        elif (gone := _GONE.match(after)) and not re.search(
+            r"\b(?:and|with|that|which)\b", gone[0]
+        ):
+            yield "no"
+        elif _SIGHTING.search(f"{before} {after}") and not (
+            _GENERAL.search(before) or re.match(r" (?:is an?|are|or)\b(?! \w+ing| visible)", after)
+        ):
+            yield "yes"
+
+
+def _of_statement(clause: str, asked: str) -> Iterator[str]:
+    """The clause must say the question again, in order: "A is above B" is not "B is above A"."""
+    start = re.search(r"(?:^|, )(?:is|are|was|were|do|does|did|can|has|have) (.*)", asked)
+    gist = start and _gist(start[1])
+    for part in re.split(r", (?=(?:and|so|as|not)\b)", clause):
+        if gist and re.search(
+            rf"(?:^| ){re.escape(gist)}(?:$| (?:in|on|at|as|among|based|according)\b)", _gist(part)
+        ):
+            denials = _ABSENCE.findall(part)
+            if len(denials) < 2 and set(denials) <= {"not", "no"}:
+                yield "no" if denials else "yes"
+
+
+def _gist(text: str) -> str:
+    tokens = re.findall(r"\w+|[<>=+%]|-(?=\d)", re.sub(_PLACE, "", text))
+    kept = (word for word in tokens if word not in _EMPTY)
+    return " ".join("have" if word == "has" else word.removesuffix("s") for word in kept)

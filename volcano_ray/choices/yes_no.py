@@ -1,0 +1,90 @@
+"""Reads yes or no: from the word itself, or else from what the reply says of the question."""
+
+import re
+from functools import lru_cache
+
+from volcano_ray.choices.claims import claims_in
+from volcano_ray.choices.text import (
+    BLINDNESS,
+    CONCLUSION,
+    CONTRAST,
+    DOUBT,
+    is_asserted,
+    sentences,
+    settled,
+    spoken,
+)
+
+_IDIOM = re.compile(
+    r"\b(?:no|without(?: a| any)?) (?:doubt|question)(?: about it)?\b|\bnot only\b"
+    r"|\b(?:no (?:problem|worries)|if (?:you|i) look \w+|as far as i can (?:tell|see))\b"
+    r"|^(?:yes|sure|of course),? i (?:can|will) (?:help|answer|check|look)\b[^.!\n]*"
+)
+_BOTH = re.compile(r"\b(?:yes\W+(?:(?:or|and) \W?)?no|no\W+(?:(?:or|and) \W?)?yes)\b(?! \w)")
+# "No" is a verdict only where it is not the start of "no dog".
+_WORD = (
+    r"(yes(?!\w)(?! or)|no(?= ?(?:[^\w\s'-]|-\s|$)| (?:there|it|the|this|that|i|they|s?he|an?|"
+    r"because|since|as|not)\b))(?!\W*\?)"
+)
+_STATED = re.compile(
+    rf"\banswer\b(?: to .*?)?(?: is| would be| must be|\W*:)(?: an?| clear| definite\w*)*\W*{_WORD}"
+)
+_OPENING = re.compile(rf"^\W*{_WORD}")
+_INSIDE = re.compile(rf"(?:[,:;—]|\s-|\b(?:say|so|but|actually|wait|probably|likely)) ?\W?{_WORD}")
+_AGREEMENT = {
+    "yes": "yeah|yep|yup|correct|true|affirmative|indeed|absolutely|definitely"
+    "|i (?:think|believe) so"
+    "|that is (?:right|correct|true)|(?:it|there|they|s?he|i) (?:\\w+ly |sure )?(?:is|are|do|does)",
+    "no": "nope|nah|false|incorrect|negative|none|i do not (?:think|believe) so|\\w+ly not"
+    "|not (?:at all|really|quite|exactly|visible|present|here|that i can see)"
+    "|that is (?:not \\w+|incorrect|false)|(?:it|there|they|s?he|i) (?:is|are|do|does) not",
+}
+
+
+@lru_cache(maxsize=1024)
+def read_yes_no(answer: str | None, question: str = "") -> str | None:
+    """None for a refusal, a doubt, a contradiction, or a reply about something else."""
+    text = _IDIOM.sub("", spoken(answer or "").casefold())
+    said = [each for each in sentences(text) if not _BOTH.search(each)]
+    verdicts = [(each, word) for each in said if (word := _verdict(each))]
+    if BLINDNESS.search(text) and not (verdicts and said[0] == verdicts[0][0] and _sees(said[0])):
+        return None
+    claims = [(each, claim) for each in said for claim in claims_in(each, question)]
+    if not verdicts:
+        return _implied(said, claims)
+    if any((each, word) not in claims and each in dict(claims) for each, word in verdicts):
+        return None  # "Yes, there is no dog."
+    first = said.index(verdicts[0][0])
+    later = [(each, claim) for each, claim in claims if each in said[first + 1 :]]
+    corrections = [(each, claim) for each, claim in later if CONCLUSION.search(each)]
+    return settled(sorted(verdicts + corrections, key=lambda each: said.index(each[0])))
+
+
+def _sees(sentence: str) -> bool:
+    return not BLINDNESS.search(sentence)
+
+
+def _verdict(sentence: str) -> str | None:
+    found = _STATED.search(sentence) or _OPENING.search(sentence) or _INSIDE.search(sentence)
+    if not found:
+        return None
+    before, after = sentence[: found.start(1)], sentence[found.end() :]
+    if not is_asserted(re.split(CONTRAST, before.rstrip(": "))[-1]):
+        return None
+    if DOUBT.search(re.split(CONTRAST, after)[0]) or re.match(r"\W*(?:if|maybe)\b", after):
+        return None  # "No, I can't tell."
+    changed = _INSIDE.search(after)
+    if changed and changed[1] != found[1]:
+        return changed[1] if CONCLUSION.search(after[: changed.end()]) else None
+    return found[1]
+
+
+def _implied(said: list[str], claims: list[tuple[str, str]]) -> str | None:
+    for word, pattern in _AGREEMENT.items():
+        if said and re.match(rf"\W*(?:answer\W+)?(?:{pattern})(?:[.,!]|$)", said[0]):
+            claims = [(said[0], word), *claims]
+    if not claims:
+        return None
+    last = claims[-1][0]
+    closing = [re.split(CONTRAST, last)[-1], *said[said.index(last) + 1 :]]
+    return None if any(map(DOUBT.search, closing)) else settled(claims)
