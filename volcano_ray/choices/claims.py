@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import permutations
 
 from volcano_ray.choices.text import (
     CONTRAST,
@@ -43,24 +44,35 @@ _GENERAL = any_of(
     "about|regarding|word|shaped?|used (?:for|to)|suggest\\w*|expect\\w*|wish|imagine|sorry",
     "toy|stuffed|statue|drawing|hot|teddy|for",
 )
-_SIGHTING = any_of(
-    "there (?:\\w+ )?(?:is|are|to be)|see|seen|spot|visible|present|is (?:an?|of)",
-    f"(?:show|contain|feature|depict|include|capture|ha)s|{_PLACE}|\\w+ing|is (?:on|in|at|near)",
-    "sits?|stands?|lies?|rests?|appears?|holds?|(?:is|are) \\w+ed",
+_SEEN_BEFORE = any_of(
+    "there (?:\\w+ )?(?:is|are|to be)|see|spot|notice|found|is (?:an?|of|there)|\\w+ing",
+    "(?:show|contain|feature|depict|include|capture)s?|has|\\w{3,}s (?:an?|two|three|several)",
+)
+_SEEN_AFTER = re.compile(
+    r"(?: (?!has|have)\w+){0,4}? (?:visible|present|can be seen|appears?|sits?|stands?|lies?|rests?"
+    r"|holds?|(?:is|are) (?:not |\w+ly )?(?:\w+ing|(?!used|called|considered|domesticated)\w+ed|on|in|at"
+    rf"|near|next|behind|under|beside|asleep|shown|seen)|{_PLACE})\b| \w+ing\b"
 )
 # After the thing, any other word may make another thing of it: "a dog bowl".
 _AFTER_THING = re.compile(
     r"$|[^\w\s'-]| (?:is|are|can|has|and|with|without|in|on|at|by|to|near|next|under|behind|beside"
     r"|that|which|who|here|there|visible|present|\w+(?:ing|ly)|\w{3,}ed|sits?|stands?|lies?|rests?"
-    r"|appears?|holds?|asleep|against|above|inside|outside|between|along|across|over|as|of)\b"
+    r"|appears?|holds?|asleep|against|above|inside|outside|between|along|across|over|as|of"
+    r"|n?or|past|through|down|up|from)\b"
 )
 _PRONOUN = re.compile(
-    r"^\W*(?:there (?:is|are)|i (?:do |can )?(?:not )?see)(?: not)? (?:one|any|none|it)"
-    rf"(?:\W*$| (?:here|visible|{_PLACE}))"
+    r"^\W*(?:there (?:is|are)|i (?:do |can )?(?:not )?see|.* (?:contains|shows|has))"
+    rf"(?: not)? (?:one|any|none)(?:\W*$| (?:here|visible|{_PLACE}))"
 )
+_PAIRS = (
+    "open/closed,same/different,larger/smaller,longer/shorter,higher/lower,above/below,"
+    "left of/right of,empty/full,wet/dry,clean/dirty,indoors/outdoors,sitting/standing"
+)
+_OPPOSITES = {a: b for pair in _PAIRS.split(",") for a, b in permutations(pair.split("/"))}
+_OPPOSED = any_of(*_OPPOSITES)
 _EMPTY = set(
     "a an the is are was were do does did be to it that this indeed not seem seems appear appears "
-    "clearly definitely actually there any no they he she".split()
+    "clearly definitely actually there any no they he she look looks".split()
 )
 
 
@@ -96,7 +108,9 @@ def _of_thing(clause: str, thing: str) -> Iterator[str]:
     for found in re.finditer(rf"\b(?:{names})\b", clause):
         before, after = clause[: found.start()], clause[found.end() :]
         before = re.split(r"\b(?:only|just)\b|\b(?:so|and)(?= there| the| it| i )", before)[-1]
-        if not _AFTER_THING.match(after) and not after.startswith(" or "):
+        if re.match(" (?:is|are|can) ", after):  # the thing begins a clause of its own
+            before = re.sub(r".*, (?=(?:an?|the|two) $)", "", before)
+        if not _AFTER_THING.match(after):
             continue
         if denials := list(_ABSENCE.finditer(before)):
             between = before[denials[-1].end() :]
@@ -110,23 +124,35 @@ def _of_thing(clause: str, thing: str) -> Iterator[str]:
             r"\b(?:and|with|that|which)\b", gone[0]
         ):
             yield "no"
-        elif _SIGHTING.search(f"{before} {after}") and not (
-            _GENERAL.search(before) or re.match(r" (?:is an?|are|or)\b(?! \w+ing| visible)", after)
-        ):
-            yield "yes"
+        elif not _GENERAL.search(before):
+            is_generic = re.match(
+                r" (?:is an?|or|(?:is |are )?(?:usually|often|typically))\b", after
+            )
+            if not is_generic and (_SEEN_BEFORE.search(before) or _SEEN_AFTER.match(after)):
+                yield "yes"
 
 
 def _of_statement(clause: str, asked: str) -> Iterator[str]:
     """The clause must say the question again, in order: "A is above B" is not "B is above A"."""
     start = re.search(r"(?:^|, )(?:is|are|was|were|do|does|did|can|has|have) (.*)", asked)
-    gist = start and _gist(start[1])
+    if not start or not (gist := _gist(start[1])):
+        return
+    opposite = _gist(_OPPOSED.sub(lambda found: _OPPOSITES[found[0]], start[1]))
     for part in re.split(r", (?=(?:and|so|as|not)\b)", clause):
-        if gist and re.search(
-            rf"(?:^| ){re.escape(gist)}(?:$| (?:in|on|at|as|among|based|according)\b)", _gist(part)
-        ):
-            denials = _ABSENCE.findall(part)
-            if len(denials) < 2 and set(denials) <= {"not", "no"}:
-                yield "no" if denials else "yes"
+        denials = _ABSENCE.findall(part)
+        if _repeats(part, gist) and denials in ([], ["not"], ["no"]):
+            yield "no" if denials else "yes"
+        elif len(_OPPOSED.findall(start[1])) == 1 and _repeats(part, opposite) and not denials:
+            yield "no"
+
+
+def _repeats(clause: str, gist: str) -> bool:
+    said, end = _gist(clause), r"(?:$| (?:in|on|at|as|and|me|among|based|according)\b)"
+    if re.match(r"\W*(?:it|s?he|they) ", clause):  # it stands for the question's first word
+        return bool(
+            re.match(rf"(?:{re.escape(gist)}|{re.escape(gist.split(' ', 1)[-1])}){end}", said)
+        )
+    return bool(re.search(rf"(?:^| ){re.escape(gist)}{end}", said))
 
 
 def _gist(text: str) -> str:

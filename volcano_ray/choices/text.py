@@ -13,12 +13,15 @@ NEGATION = any_of("no|not|none|never|neither|nor|nothing|nowhere|without|zero")
 SUPPOSITION = any_of(
     "if|whether|unless|might|may|maybe|perhaps|possibly|possible|either|suppos(?:e|ing)|assum\\w+",
     "could|at first|first (?:glance|sight)|initially|thought|tempting|mistaken? for",
-    "you (?:ask|mention|said|say|think|claim|want)\\w*|ask(?:s|ed|ing)|question (?:is|about)",
+    "you (?:ask|mention|said|say|think|claim|want)\\w*|ask(?:s|ed|ing)",
+    "(?<!your )(?<!to the )question (?:is|about)|please|upload|for saying|earlier|previously",
     "(?:look|search|check|scan)(?:ing)? (?:\\w+ ){0,2}for|let me|let's|need to",
 )
 DOUBT = any_of(
     "(?:not|unable|hard|difficult|impossible|no way|too \\w+)(?: \\w+){0,3} (?:tell|say|know|"
-    "determine|confirm|verify|answer(?= )|decide|choose|pick|judge|help|assist|rule out)",
+    "determine|confirm|verify|answer(?= )|decide|"
+    "choose|pick|judge|help|assist|rule out|discuss|comment)",
+    "not (?:allowed|permitted)|i (?:will not|must decline|refuse)",
     "not (?:\\w+ ){0,2}(?:sure|certain|confident|enough|sufficient)|not clear|no (?:idea|clue)",
     "unclear|unsure|uncertain|unknown|ambiguous|insufficient|inconclusive|depends",
     "not be (?:determined|answered|confirmed|ruled out)",
@@ -44,9 +47,12 @@ _REWRITES = (
     (r"</answer>", "\n"),
     (r"[*`$#]|(?<!\w)_+|_+(?!\w)|</?\w+>|\\[()\[\]]", ""),
     ("\N{RIGHT SINGLE QUOTATION MARK}", "'"),
-    (r"\bcan(?:not|'t)\b", "can not"),
+    (r"\bcan(?:not|'t)\b|\bcould(?: not|n't)\b", "can not"),
+    (r"\bwon't\b", "will not"),
     (r"n't\b", " not"),
     (r"\b(there|it|that)'s\b", r"\1 is"),
+    (r"\bstep \d+|(?<=\n)\d+\.(?= \w)|^1\.(?= \w)", ""),
+    (r"\banswer *\n", "answer: "),
     (r"(:|\bis)\s*\n\s*", r"\1 "),
     (r"[ \t]+", " "),
 )

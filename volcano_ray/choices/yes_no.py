@@ -9,10 +9,13 @@ from volcano_ray.choices.text import (
     CONCLUSION,
     CONTRAST,
     DOUBT,
+    any_of,
     is_asserted,
+    mentioned,
     sentences,
     settled,
     spoken,
+    words,
 )
 
 _IDIOM = re.compile(
@@ -31,6 +34,7 @@ _STATED = re.compile(
 )
 _OPENING = re.compile(rf"^\W*{_WORD}")
 _INSIDE = re.compile(rf"(?:[,:;—]|\s-|\b(?:say|so|but|actually|wait|probably|likely)) ?\W?{_WORD}")
+_HEADING = any_of(CONCLUSION.pattern, "answer|verdict|result|response|assistant|summary|a")
 _AGREEMENT = {
     "yes": "yeah|yep|yup|correct|true|affirmative|indeed|absolutely|definitely"
     "|i (?:think|believe) so"
@@ -46,8 +50,9 @@ def read_yes_no(answer: str | None, question: str = "") -> str | None:
     """None for a refusal, a doubt, a contradiction, or a reply about something else."""
     text = _IDIOM.sub("", spoken(answer or "").casefold())
     said = [each for each in sentences(text) if not _BOTH.search(each)]
-    verdicts = [(each, word) for each in said if (word := _verdict(each))]
-    if BLINDNESS.search(text) and not (verdicts and said[0] == verdicts[0][0] and _sees(said[0])):
+    verdicts = [(each, word) for each in said if (word := _verdict(each, question))]
+    before_verdict = text.partition(verdicts[0][0])[:2] if verdicts else [text]
+    if any(map(BLINDNESS.search, before_verdict)):
         return None
     claims = [(each, claim) for each in said for claim in claims_in(each, question)]
     if not verdicts:
@@ -56,19 +61,21 @@ def read_yes_no(answer: str | None, question: str = "") -> str | None:
         return None  # "Yes, there is no dog."
     first = said.index(verdicts[0][0])
     later = [(each, claim) for each, claim in claims if each in said[first + 1 :]]
-    corrections = [(each, claim) for each, claim in later if CONCLUSION.search(each)]
-    return settled(sorted(verdicts + corrections, key=lambda each: said.index(each[0])))
+    return settled(sorted(verdicts + later, key=lambda each: said.index(each[0])))
 
 
-def _sees(sentence: str) -> bool:
-    return not BLINDNESS.search(sentence)
-
-
-def _verdict(sentence: str) -> str | None:
+def _verdict(sentence: str, question: str) -> str | None:
     found = _STATED.search(sentence) or _OPENING.search(sentence) or _INSIDE.search(sentence)
     if not found:
         return None
     before, after = sentence[: found.start(1)], sentence[found.end() :]
+    label = re.fullmatch(r"\W*(\w+(?: \w+)?): ?", before)
+    if (
+        label
+        and not _HEADING.search(label[1])
+        and not mentioned(label[1], dict(enumerate(words(question))))
+    ):
+        return None  # "Cats: yes" in a list of what is there
     if not is_asserted(re.split(CONTRAST, before.rstrip(": "))[-1]):
         return None
     if DOUBT.search(re.split(CONTRAST, after)[0]) or re.match(r"\W*(?:if|maybe)\b", after):

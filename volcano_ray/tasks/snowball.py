@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 from volcano_ray import storage
-from volcano_ray.choices import mentioned, read_yes_no
+from volcano_ray.choices import read_phrases, read_yes_no
 from volcano_ray.data.formats import Row
 from volcano_ray.errors import InputError
 from volcano_ray.inputs.questions import Questions
@@ -106,8 +106,8 @@ class Snowball(Task):
             return Reading(
                 said == row["label"].lower(), said == row["false_label"].lower(), bool(said)
             )
-        found = mentioned(answer, {key: row[key] for key in ("label", "false_label")})
-        return Reading(found == {"label"}, found == {"false_label"}, bool(answer.strip()))
+        found = read_phrases(answer, {key: row[key] for key in ("label", "false_label")})
+        return Reading(found == {"label"}, found == {"false_label"}, found is not None)
 
     def read_officially(self, row: Mapping[str, Any], answer: str) -> Reading:
         true, false = (row[key].lower() in answer.lower() for key in ("label", "false_label"))
