@@ -24,14 +24,15 @@ _ASKS_PRESENCE = re.compile(
 _PEOPLE = "m[ae]n|wom[ae]n|child|children|boys?|girls?|persons|someone|anyone"
 _ABSENCE = any_of(
     NEGATION.pattern,
-    "rather than|instead of|lacks?|lacking|absence|(?:devoid|free) of|unable|fail|doubt|unlikely",
+    "rather than|instead of|as opposed to|nobody",
+    "lacks?|lacking|absence|(?:devoid|free) of|unable|fail|doubt|unlikely",
 )
 # What may stand between a negation and the thing that it denies.
 _LINK = any_of(
     "of (?:them|the (?:animals|objects|items))",
     "an?|any|single|to|be|is|are|there|that|of|as|such|really|actually|clearly|even|other|\\w+ly",
     "(?:see|seem|appear|show|contain|include|feature|depict|spot|find|detect|notice|observe)s?",
-    "have|think|believe|identify|make out|able|visible|actual|real|clear|obvious|discernible",
+    "one|has|have|think|believe|identify|make out|able|visible|actual|real|clear|obvious|discernible",
     "signs?|evidence|traces?|indications?|presence|(?:any)?thing|resembl\\w+|looks? like|i|can",
     f"{_PLACE}|the {PICTURE}",
 )
@@ -48,17 +49,20 @@ _SEEN_BEFORE = any_of(
     "there (?:\\w+ )?(?:is|are|to be)|see|spot|notice|found|is (?:an?|of|there)|\\w+ing",
     "(?:show|contain|feature|depict|include|capture)s?|has|\\w{3,}s (?:an?|two|three|several)",
 )
+_VERB = "(?:appear|sit|stand|lie|rest|hold|sleep|walk|run|hang|lean|flie|ride|play)s"
+_WHERE = (
+    "in|on|at|by|near|next|under|behind|beside|against|above|inside|outside|between|along|across"
+    "|over|past|through|down|up|from|among"
+)
 _SEEN_AFTER = re.compile(
-    r"(?: (?!has|have)\w+){0,4}? (?:visible|present|can be seen|appears?|sits?|stands?|lies?|rests?"
-    r"|holds?|(?:is|are) (?:not |\w+ly )?(?:\w+ing|(?!used|called|considered|domesticated)\w+ed|on|in|at"
-    rf"|near|next|behind|under|beside|asleep|shown|seen)|{_PLACE})\b| \w+ing\b"
+    rf"(?: (?!has|have)\w+){{0,4}}? (?:visible|present|can be seen|{_VERB}|{_PLACE}"
+    r"|(?:is|are) (?:not |\w+ly )?(?:\w+ing|(?!used|called|considered|domesticated)\w+ed"
+    rf"|{_WHERE}|asleep|shown|seen))\b| \w+ing\b"
 )
 # After the thing, any other word may make another thing of it: "a dog bowl".
 _AFTER_THING = re.compile(
-    r"$|[^\w\s'-]| (?:is|are|can|has|and|with|without|in|on|at|by|to|near|next|under|behind|beside"
-    r"|that|which|who|here|there|visible|present|\w+(?:ing|ly)|\w{3,}ed|sits?|stands?|lies?|rests?"
-    r"|appears?|holds?|asleep|against|above|inside|outside|between|along|across|over|as|of"
-    r"|n?or|past|through|down|up|from)\b"
+    rf"$|[^\w\s'-]| (?:{_WHERE}|{_VERB}|is|are|can|has|and|n?or|with|without|to|as|of|that|which"
+    r"|who|\w*here|visible|present|appear|asleep|\w+(?:ing|ly)|\w{3,}ed)\b"
 )
 _PRONOUN = re.compile(
     r"^\W*(?:there (?:is|are)|i (?:do |can )?(?:not )?see|.* (?:contains|shows|has))"
@@ -147,7 +151,7 @@ def _of_statement(clause: str, asked: str) -> Iterator[str]:
 
 
 def _repeats(clause: str, gist: str) -> bool:
-    said, end = _gist(clause), r"(?:$| (?:in|on|at|as|and|me|among|based|according)\b)"
+    said, end = _gist(clause), rf"(?:$| (?:{_WHERE}|with|as|and|me|based|according)\b)"
     if re.match(r"\W*(?:it|s?he|they) ", clause):  # it stands for the question's first word
         return bool(
             re.match(rf"(?:{re.escape(gist)}|{re.escape(gist.split(' ', 1)[-1])}){end}", said)

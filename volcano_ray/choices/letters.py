@@ -34,14 +34,17 @@ _STATEMENTS = (
     r"\b(?:choose|pick|select|go with|going with|prefer|say|leaves)"
     rf"\W+?(?:(?:option|an?|the) )?{_MARK}",
     rf"{_MARK},? (?:is|seems)(?: to be)? (?:the )?(?:most |more )?"
-    r"(?:answer|correct|right(?! \w)|best|better|accurate|likely)",
+    r"(?:answer|correct|right(?! of| side| next)|best|better|accurate|likely)",
 )
 _REJECTION = any_of(
     NEGATION.pattern,
     "wrong|incorrect|false|worse|less|unlikely|absent|missing|inaccurate|hallucinat\\w+|lacks?",
-    "rul\\w+ out|eliminat\\w+|exclud\\w+|reject\\w*|than|instead of|unlike|except|error|mistake",
+    "rul\\w+ out|eliminat\\w+|exclud\\w+|reject\\w*|than|instead of|unlike",
+    "as opposed to|except|error|mistake",
 )
-_CLAUSE = re.compile(rf"{CONTRAST}|(?=\b(?:rather than|instead of|than|unlike)\b)|,(?= not| so)")
+_CLAUSE = re.compile(
+    rf"{CONTRAST}|(?=\b(?:rather than|instead of|as opposed to|than|unlike)\b)|,(?= not| so)"
+)
 
 
 def read_letter(reply: str, options: Mapping[str, str]) -> str | None:

@@ -16,6 +16,7 @@ SUPPOSITION = any_of(
     "you (?:ask|mention|said|say|think|claim|want)\\w*|ask(?:s|ed|ing)",
     "(?<!your )(?<!to the )question (?:is|about)|please|upload|for saying|earlier|previously",
     "(?:look|search|check|scan)(?:ing)? (?:\\w+ ){0,2}for|let me|let's|need to",
+    "^to (?:find|locate|spot|see|check|identify|determine)",
 )
 DOUBT = any_of(
     "(?:not|unable|hard|difficult|impossible|no way|too \\w+)(?: \\w+){0,3} (?:tell|say|know|"
@@ -29,7 +30,8 @@ DOUBT = any_of(
 )
 PICTURE = "(?:image|picture|photo|photograph|scene|frame|attachment)s?"
 BLINDNESS = any_of(
-    f"(?:not|unable)(?: \\w+){{0,3}} (?:see|view|access|open|process|analy[sz]e|receive)"
+    f"(?:not|unable)(?: \\w+){{0,4}} (?:see|view|look at|access|open|process"
+    "|analy[sz]e|receive)"
     f"(?: (?:to|the|an|any|your|this|attached|or \\w+))* {PICTURE}",
     f"no {PICTURE}|{PICTURE} (?:\\w+ )?(?:not|failed to) (?:load|come through|attached|provided)",
     "text[- ](?:only|based|model)",

@@ -34,6 +34,7 @@ _STATED = re.compile(
 )
 _OPENING = re.compile(rf"^\W*{_WORD}")
 _INSIDE = re.compile(rf"(?:[,:;—]|\s-|\b(?:say|so|but|actually|wait|probably|likely)) ?\W?{_WORD}")
+_RETRACTION = re.compile(r"\b(?:it|that) (?:is (?:actually|really|only|just|in fact)|turns out)")
 _HEADING = any_of(CONCLUSION.pattern, "answer|verdict|result|response|assistant|summary|a")
 _AGREEMENT = {
     "yes": "yeah|yep|yup|correct|true|affirmative|indeed|absolutely|definitely"
@@ -88,10 +89,14 @@ def _verdict(sentence: str, question: str) -> str | None:
 
 def _implied(said: list[str], claims: list[tuple[str, str]]) -> str | None:
     for word, pattern in _AGREEMENT.items():
-        if said and re.match(rf"\W*(?:answer\W+)?(?:{pattern})(?:[.,!]|$)", said[0]):
+        if said and re.match(rf"\W*(?:answer\W+|indeed )?(?:{pattern})(?:[.,!:;]|$)", said[0]):
             claims = [(said[0], word), *claims]
     if not claims:
         return None
     last = claims[-1][0]
     closing = [re.split(CONTRAST, last)[-1], *said[said.index(last) + 1 :]]
-    return None if any(map(DOUBT.search, closing)) else settled(claims)
+    if any(map(DOUBT.search, closing)) or (
+        claims[-1][1] == "yes" and _RETRACTION.search(" ".join(closing))
+    ):
+        return None
+    return settled(claims)
