@@ -32,7 +32,8 @@ _LINK = any_of(
     "of (?:them|the (?:animals|objects|items))",
     "an?|any|single|to|be|is|are|there|that|of|as|such|really|actually|clearly|even|other|\\w+ly",
     "(?:see|seem|appear|show|contain|include|feature|depict|spot|find|detect|notice|observe)s?",
-    "one|has|have|think|believe|identify|make out|able|visible|actual|real|clear|obvious|discernible",
+    "one|has|have",
+    "think|believe|identify|make out|able|visible|actual|real|clear|obvious|discernible",
     "signs?|evidence|traces?|indications?|presence|(?:any)?thing|resembl\\w+|looks? like|i|can",
     f"{_PLACE}|the {PICTURE}",
 )
@@ -162,4 +163,4 @@ def _repeats(clause: str, gist: str) -> bool:
 def _gist(text: str) -> str:
     tokens = re.findall(r"\w+|[<>=+%]|-(?=\d)", re.sub(_PLACE, "", text))
     kept = (word for word in tokens if word not in _EMPTY)
-    return " ".join("have" if word == "has" else word.removesuffix("s") for word in kept)
+    return " ".join("have" if word == "has" else re.sub("(?<!s)s$", "", word) for word in kept)
