@@ -32,7 +32,7 @@ _LINK = any_of(
     "of (?:them|the (?:animals|objects|items))",
     "an?|any|single|to|be|is|are|there|that|of|as|such|really|actually|clearly|even|other|\\w+ly",
     "(?:see|seem|appear|show|contain|include|feature|depict|spot|find|detect|notice|observe)s?",
-    "one|has|have",
+    "one|has|have|seeing",
     "think|believe|identify|make out|able|visible|actual|real|clear|obvious|discernible",
     "signs?|evidence|traces?|indications?|presence|(?:any)?thing|resembl\\w+|looks? like|i|can",
     f"{_PLACE}|the {PICTURE}",
@@ -41,13 +41,14 @@ _GONE = re.compile(
     r" (?:\w+ ){0,5}?(?:(?:not|nowhere)(?: \w+){0,3}? (?:visible|present|seen|shown|found|there|"
     rf"depicted|pictured|{_PLACE})|not appear\W*$|absent|missing(?! an?| its))\b"
 )
+_OF_A_PART = any_of("and|with|that|which|its|fully|entirely|completely|clearly|very")
 _GENERAL = any_of(
     "would|should|typically|usually|often|generally|commonly|such as|example|like|resembl\\w+",
     "about|regarding|word|shaped?|used (?:for|to)|suggest\\w*|expect\\w*|wish|imagine|sorry",
     "toy|stuffed|statue|drawing|hot|teddy|for",
 )
 _SEEN_BEFORE = any_of(
-    "there (?:\\w+ )?(?:is|are|to be)|see|spot|notice|found|is (?:an?|of|there)|\\w+ing",
+    "there (?:\\w+ )?(?:is|are|to be)|see|make out|spot|notice|found|is (?:an?|of|there)|\\w+ing",
     "(?:show|contain|feature|depict|include|capture)s?|has|\\w{3,}s (?:an?|two|three|several)",
 )
 _VERB = "(?:appear|sit|stand|lie|rest|hold|sleep|walk|run|hang|lean|flie|ride|play)s"
@@ -125,10 +126,9 @@ def _of_thing(clause: str, thing: str) -> Iterator[str]:
             is_single = len(denials) == 1 or denials[-1][0] == "nor"
             if is_single and (is_listed or not words(_LINK.sub("", between))):
                 yield "no"
-        elif (gone := _GONE.match(after)) and not re.search(
-            r"\b(?:and|with|that|which)\b", gone[0]
-        ):
-            yield "no"
+        elif gone := _GONE.match(after):
+            if not _OF_A_PART.search(gone[0]):
+                yield "no"
         elif not _GENERAL.search(before):
             is_generic = re.match(
                 r" (?:is an?|or|(?:is |are )?(?:usually|often|typically))\b", after
@@ -145,8 +145,13 @@ def _of_statement(clause: str, asked: str) -> Iterator[str]:
     opposite = _gist(_OPPOSED.sub(lambda found: _OPPOSITES[found[0]], start[1]))
     for part in re.split(r", (?=(?:and|so|as|not)\b)", clause):
         denials = _ABSENCE.findall(part)
-        if _repeats(part, gist) and denials in ([], ["not"], ["no"]):
-            yield "no" if denials else "yes"
+        # A denial beside the statement is about something else: "It is empty, with no food."
+        head, *rest = _ABSENCE.split(part)
+        tail = re.split(r",| (?:and|so|as|which) ", rest[-1], maxsplit=1)[1:] if rest else []
+        if any(_repeats(each, gist) for each in (head, *tail)):
+            yield "yes"
+        elif _repeats(part, gist) and denials in (["not"], ["no"]):
+            yield "no"
         elif len(_OPPOSED.findall(start[1])) == 1 and _repeats(part, opposite) and not denials:
             yield "no"
 

@@ -120,7 +120,8 @@ def _opening(lines: list[str]) -> Iterator[str]:
     if is_review and (words(rest) or (heads[1] and not _REJECTION.search(lines[1]))):
         return
     remark = _CLAUSE.split(rest)[0] or rest
-    if _is_alone(rest) and is_asserted(remark) and not _REJECTION.search(remark):
+    is_alone = _is_alone(rest) and set(re.findall("<([A-Z])>", remark)) <= {letter}
+    if is_alone and is_asserted(remark) and not _REJECTION.search(remark):
         yield letter
 
 

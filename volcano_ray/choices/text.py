@@ -14,7 +14,7 @@ SUPPOSITION = any_of(
     "if|whether|unless|might|may|maybe|perhaps|possibly|possible|either|suppos(?:e|ing)|assum\\w+",
     "could|at first|first (?:glance|sight)|initially|thought|tempting|mistaken? for",
     "you (?:ask|mention|said|say|think|claim|want)\\w*|ask(?:s|ed|ing)",
-    "(?<!your )(?<!to the )question (?:is|about)|please|upload|for saying|earlier|previously",
+    "(?<!your )(?<!to the )question (?:is|about)|please|upload|for saying|i (?:\\w+ )?said",
     "(?:look|search|check|scan)(?:ing)? (?:\\w+ ){0,2}for|let me|let's|need to",
     "^to (?:find|locate|spot|see|check|identify|determine)",
 )

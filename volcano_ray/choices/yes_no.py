@@ -41,7 +41,7 @@ _AGREEMENT = {
     "|i (?:think|believe) so"
     "|that is (?:right|correct|true)|(?:it|there|they|s?he|i) (?:\\w+ly |sure )?(?:is|are|do|does)",
     "no": "nope|nah|false|incorrect|negative|none|i do not (?:think|believe) so|\\w+ly not"
-    "|not (?:at all|really|quite|exactly|visible|present|here|that i can see)"
+    "|not (?:at all|really|quite|exactly|visible|present|here|that i can see|in this \\w+)"
     "|that is (?:not \\w+|incorrect|false)|(?:it|there|they|s?he|i) (?:is|are|do|does) not",
 }
 
