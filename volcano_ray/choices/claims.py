@@ -45,7 +45,7 @@ _OF_A_PART = any_of("and|with|that|which|its|fully|entirely|completely|clearly|v
 _GENERAL = any_of(
     "would|should|typically|usually|often|generally|commonly|such as|example|like|resembl\\w+",
     "about|regarding|word|shaped?|used (?:for|to)|suggest\\w*|expect\\w*|wish|imagine|sorry",
-    "toy|stuffed|statue|drawing|hot|teddy|for",
+    "toy|stuffed|statue|drawing|hot|teddy|for|says|reads|labell?ed|titled|named",
 )
 _SEEN_BEFORE = any_of(
     "there (?:\\w+ )?(?:is|are|to be)|see|make out|spot|notice|found|is (?:an?|of|there)|\\w+ing",
@@ -142,17 +142,17 @@ def _of_statement(clause: str, asked: str) -> Iterator[str]:
     start = re.search(r"(?:^|, )(?:is|are|was|were|do|does|did|can|has|have) (.*)", asked)
     if not start or not (gist := _gist(start[1])):
         return
+    has_opposite = len(_OPPOSED.findall(start[1])) == 1
     opposite = _gist(_OPPOSED.sub(lambda found: _OPPOSITES[found[0]], start[1]))
     for part in re.split(r", (?=(?:and|so|as|not)\b)", clause):
         denials = _ABSENCE.findall(part)
         # A denial beside the statement is about something else: "It is empty, with no food."
         head, *rest = _ABSENCE.split(part)
         tail = re.split(r",| (?:and|so|as|which) ", rest[-1], maxsplit=1)[1:] if rest else []
+        is_denied = denials in (["not"], ["no"]) and _repeats(part, gist)
         if any(_repeats(each, gist) for each in (head, *tail)):
             yield "yes"
-        elif _repeats(part, gist) and denials in (["not"], ["no"]):
-            yield "no"
-        elif len(_OPPOSED.findall(start[1])) == 1 and _repeats(part, opposite) and not denials:
+        elif is_denied or (has_opposite and not denials and _repeats(part, opposite)):
             yield "no"
 
 
