@@ -21,7 +21,7 @@ ASKED = fixed(5, chat(None, "Hi"))
 
 @pytest.fixture(autouse=True)
 def _key(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("ENDPOINT_API_KEY", KEY)
 
 
 def remote(server, **settings):
@@ -73,7 +73,7 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_fails_its_row(fault):
 
 def test_a_refused_key_stops_everything_at_once():
     with serving_chat(lambda *_: (401, json.dumps({"error": {"message": KEY}}))) as server:
-        with pytest.raises(InputError, match=r"refused the key in OPENAI_API_KEY \(401\)"):
+        with pytest.raises(InputError, match=r"refused the key in ENDPOINT_API_KEY \(401\)"):
             complete(remote(server, concurrency=1), *[ASKED] * 20)
         assert len(server.requests) == 1
 
@@ -137,6 +137,6 @@ def test_modes_that_need_logits_refuse(mode):
 
 @pytest.mark.parametrize("url", ["http://me:secret@localhost/v1", "http://localhost/v1?key=secret"])
 def test_a_secret_in_the_url_is_refused_and_not_repeated(url):
-    with pytest.raises(InputError, match="OPENAI_API_KEY") as caught:
+    with pytest.raises(InputError, match="ENDPOINT_API_KEY") as caught:
         ModelSettings(model="m", endpoint=url)
     assert "secret" not in str(caught.value)

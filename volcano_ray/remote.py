@@ -4,7 +4,6 @@ import asyncio
 import base64
 import io
 import logging
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
@@ -12,9 +11,10 @@ from typing import Any
 import openai
 
 from volcano_ray.chat import Completion, Conversation, Image, Request
+from volcano_ray.credentials import Credentials, Role
 from volcano_ray.errors import EmptyReply, InputError, SampleError, VolcanoError
 from volcano_ray.images import decode
-from volcano_ray.settings import KEY_VARIABLE, ModelSettings
+from volcano_ray.settings import ModelSettings
 
 MAX_IMAGE_SIDE = 2048
 _TRIES_WHEN_EMPTY = 3
@@ -28,16 +28,18 @@ class RemoteModel:
         self,
         settings: ModelSettings,
         *,
-        key_variable: str = KEY_VARIABLE,
+        role: Role = "endpoint",
         timeout: float = 180,
         retries: int = 5,
     ) -> None:
         self._model, self._endpoint = str(settings.model), settings.endpoint
-        self._key = os.environ.get(key_variable, "").strip()
-        self._key_variable = key_variable
+        self._credentials = Credentials(role, str(settings.endpoint))
+        self._key = self._credentials.key
+        key = self._key or "none"  # the client insists on one, and local servers do not
         self._client = openai.OpenAI(
             base_url=settings.endpoint,
-            api_key=self._key or "none",  # the client insists on one, and local servers do not
+            api_key=key,
+            default_headers=_without(self._credentials.withheld_headers(), key),
             timeout=timeout,
             max_retries=retries,
         )
@@ -114,10 +116,7 @@ class RemoteModel:
         said = said[:500]
         match error:
             case openai.AuthenticationError() | openai.PermissionDeniedError():
-                state = "refused the key in" if self._key else "needs a key in"
-                return InputError(
-                    f"{self._endpoint} {state} {self._key_variable} ({error.status_code})"
-                )
+                return InputError(self._credentials.refusal(error.status_code))
             case openai.NotFoundError():
                 return InputError(f"{self._endpoint} has no model {self._model!r}: {said}")
             case openai.APITimeoutError():
@@ -136,6 +135,12 @@ class RemoteModel:
             content = [*images, {"type": "text", "text": turn.text}] if images else turn.text
             messages.append({"role": turn.role, "content": content})
         return messages
+
+
+def _without(headers: list[str], key: str) -> dict[str, Any]:
+    """Drops these headers, and puts the request's own back where one of them had replaced it."""
+    own = {"authorization": f"Bearer {key}", "content-type": "application/json"}
+    return {name: own.get(name.lower(), openai.Omit()) for name in headers}
 
 
 def _data_url(image: Image) -> str:

@@ -3,16 +3,15 @@
 import asyncio
 import hashlib
 import json
-import os
 import re
 from functools import cached_property
 
 from volcano_ray import storage
 from volcano_ray.chat import Conversation, Generator, Request, Sampling, Turn
+from volcano_ray.credentials import Role
 from volcano_ray.errors import InputError, SampleError
-from volcano_ray.settings import KEY_VARIABLE, ModelSettings
+from volcano_ray.settings import ModelSettings
 
-OPENAI_ENDPOINT = "https://api.openai.com/v1"
 TEMPERATURES = (0.0, 0.5, 1.0)  # a reply that cannot be used is asked for again, a little warmer
 _MOST_TOKENS = 2048
 
@@ -20,12 +19,8 @@ _MOST_TOKENS = 2048
 class SavedReplies:
     """`role` names the folder of replies, and the key's variable: JUDGE_API_KEY for "judge"."""
 
-    def __init__(self, role: str, remote: ModelSettings, answering_endpoint: str | None) -> None:
+    def __init__(self, role: Role, remote: ModelSettings) -> None:
         self._role, self._remote = role, remote
-        own = f"{role.upper()}_API_KEY"
-        # The usual variable may hold the key of the answering model's provider.
-        is_another_s = answering_endpoint not in (None, remote.endpoint)
-        self.key_variable = own if is_another_s or own in os.environ else KEY_VARIABLE
         self._in_flight: dict[str, asyncio.Task[str]] = {}
 
     def check_endpoint(self) -> None:
@@ -63,7 +58,7 @@ class SavedReplies:
     def _model(self) -> Generator:
         from volcano_ray.remote import RemoteModel
 
-        return RemoteModel(self._remote, key_variable=self.key_variable)
+        return RemoteModel(self._remote, role=self._role)
 
 
 def quoted(value: object) -> str:

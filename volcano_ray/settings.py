@@ -22,7 +22,6 @@ Aspect = Literal["pad", "crop"]
 
 GPU_MODEL = "kaist-ai/volcano-7b"
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-KEY_VARIABLE = "OPENAI_API_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +66,10 @@ class ModelSettings:
         url = urlsplit(endpoint)
         # The URL is printed and saved with the run, so it must hold no secret.
         if "@" in url.netloc or url.query:
-            raise InputError(f"--endpoint takes no password or query: set {KEY_VARIABLE} instead")
+            raise InputError(
+                "an endpoint's URL takes no password or query: put the key in ENDPOINT_API_KEY, "
+                "or in JUDGE_API_KEY or TEACHER_API_KEY for those"
+            )
         if url.scheme not in ("http", "https") or not url.hostname:
             raise InputError("--endpoint must be a URL such as http://localhost:8000/v1")
         if self.model is None:

@@ -62,6 +62,7 @@ def serving_chat(respond):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.server.requests.append(body)
             self.server.keys.add(self.headers["Authorization"])
+            self.server.headers.append(self.headers)
             said = respond(body, len(self.server.requests))
             if not isinstance(said, tuple):
                 choice = {
@@ -79,4 +80,4 @@ def serving_chat(respond):
                 said[0], said[1].encode(), {"Content-Type": "application/json", "Retry-After-Ms": 1}
             )
 
-    return serving(Chat, requests=[], keys=set())
+    return serving(Chat, requests=[], keys=set(), headers=[])

@@ -111,7 +111,7 @@ class Build:
         teacher = self._teacher
         size = _UNITS_IN_A_BLOCK["with a teacher" if teacher else "alone"]
         blocks = (dict(pending[at : at + size]) for at in range(0, len(pending), size))
-        keys = Keys(teacher.key_variable) if teacher else Keys()
+        keys = Keys(*teacher.credentials.variables()) if teacher else Keys()
         made = dataset_of(blocks).map_batches(
             _Worker,
             batch_size=None,

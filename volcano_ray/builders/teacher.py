@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
+from volcano_ray.credentials import OPENAI_ENDPOINT, Credentials
 from volcano_ray.errors import EmptyReply, InputError
-from volcano_ray.saved_replies import OPENAI_ENDPOINT, TEMPERATURES, SavedReplies, quoted
+from volcano_ray.saved_replies import TEMPERATURES, SavedReplies, quoted
 from volcano_ray.settings import ModelSettings
 
 ANNOTATIONS = "annotations"  # the teacher that needs no model
@@ -29,19 +30,17 @@ class Ask(Protocol):
 
 
 class Teacher:
-    def __init__(self, remote: ModelSettings, answering_endpoint: str | None) -> None:
+    def __init__(self, remote: ModelSettings) -> None:
         self.name = f"{remote.model} at {remote.endpoint}"
-        self._replies = SavedReplies("teacher", remote, answering_endpoint)
-        self.key_variable = self._replies.key_variable
+        self._replies = SavedReplies("teacher", remote)
+        self.credentials = Credentials("teacher", str(remote.endpoint))
         self.check_endpoint = self._replies.check_endpoint
 
     @classmethod
-    def named(
-        cls, name: str | None, endpoint: str | None, concurrency: int, answering: str | None = None
-    ) -> Teacher | None:
+    def named(cls, name: str | None, endpoint: str | None, concurrency: int) -> Teacher | None:
         if name not in (None, ANNOTATIONS):
             at = endpoint or OPENAI_ENDPOINT
-            return cls(ModelSettings(model=name, endpoint=at, concurrency=concurrency), answering)
+            return cls(ModelSettings(model=name, endpoint=at, concurrency=concurrency))
         if endpoint:
             raise InputError("--teacher-endpoint needs --teacher, the model's name on that server")
         return None

@@ -145,8 +145,7 @@ def _benchmark(name: str, chosen: Chosen) -> tuple[Task, Judge | None]:
         raise InputError("the judge needs --judge-model")
     if not judging:
         return benchmark, None
-    settings = JudgeSettings(**judging, answering_endpoint=chosen.given.get("endpoint"))
-    return benchmark, Judge(benchmark, settings)
+    return benchmark, Judge(benchmark, JudgeSettings(**judging))
 
 
 def _say_how_to_score(name: str, benchmark: Task, out: str, ablations: bool) -> None:

@@ -122,9 +122,7 @@ def _teacher(chosen: Chosen) -> Teacher | None:
     from volcano_ray.builders.teacher import Teacher
 
     flag = chosen.given.get
-    return Teacher.named(
-        flag("teacher"), flag("teacher_endpoint"), flag("teacher_concurrency", 8), flag("endpoint")
-    )
+    return Teacher.named(flag("teacher"), flag("teacher_endpoint"), flag("teacher_concurrency", 8))
 
 
 def _conclude(summary: Mapping[str, Any], json: bool) -> None:

@@ -46,7 +46,7 @@ _MODEL_FLAGS: dict[str, tuple[Any, str]] = {
     "aspect": (settings.Aspect, "LLaVA: make the image square by this. Default: as in training."),
     "kv_memory": (str, "Size of each replica's KV pool, such as 4GB."),
     "threads": (int, "CPU threads for each replica."),
-    "endpoint": (str, "OpenAI-compatible URL to use in place of the engine."),
+    "endpoint": (str, "OpenAI-compatible URL, in place of the engine. Key: ENDPOINT_API_KEY."),
     "concurrency": (int, "Requests to --endpoint at once. Default: 16."),
 }
 _METHOD_FLAGS: dict[str, tuple[Any, str]] = {
@@ -80,14 +80,14 @@ _DATA_FLAGS: dict[str, tuple[Any, str]] = {
     "question_prompts": (str, "Snowball: formatting, question or both. Default: all in the data."),
 }
 _JUDGE_FLAGS: dict[str, tuple[Any, str]] = {
-    "judge_model": (str, "The judge's name. Its key is JUDGE_API_KEY, or else OPENAI_API_KEY."),
+    "judge_model": (str, "The judge's name. Key: JUDGE_API_KEY, or OPENAI_API_KEY at OpenAI."),
     "judge_endpoint": (str, "OpenAI-compatible URL. Default: OpenAI's."),
     "judge_prompt": (Path, "File with the official wording, in place of ours."),
     "judge_concurrency": (int, "Requests at once. Default: 8."),
 }
 _TEACHER_FLAGS: dict[str, tuple[Any, str]] = {
     "teacher": (str, "A model's name, or `annotations`, the default, which needs no model."),
-    "teacher_endpoint": (str, "Default: OpenAI's. The key is TEACHER_API_KEY, or OPENAI_API_KEY."),
+    "teacher_endpoint": (str, "Default: OpenAI's. Another host's key is TEACHER_API_KEY."),
     "teacher_concurrency": (int, "Requests at once. Default: 8."),
 }
 _BASE_MODEL_FLAGS: dict[str, tuple[Any, str]] = {

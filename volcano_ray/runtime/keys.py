@@ -2,7 +2,8 @@
 
 import os
 
-from volcano_ray.settings import KEY_VARIABLE, ModelSettings
+from volcano_ray.credentials import Credentials
+from volcano_ray.settings import ModelSettings
 
 _FOR_S3 = (
     "AWS_ACCESS_KEY_ID",
@@ -24,7 +25,9 @@ class Keys:
 
     @classmethod
     def of(cls, model: ModelSettings) -> Keys:
-        return cls(KEY_VARIABLE if model.endpoint else "HF_TOKEN")
+        if model.endpoint:
+            return cls(*Credentials("endpoint", model.endpoint).variables())
+        return cls("HF_TOKEN")
 
     def __repr__(self) -> str:
         return "Keys()"

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from volcano_ray.credentials import OPENAI_ENDPOINT
 from volcano_ray.data.formats import read_text
 from volcano_ray.errors import InputError, SampleError
 from volcano_ray.sample import Sample
-from volcano_ray.saved_replies import OPENAI_ENDPOINT, TEMPERATURES, SavedReplies, quoted
+from volcano_ray.saved_replies import TEMPERATURES, SavedReplies, quoted
 from volcano_ray.scoring.statistics import Unit
 from volcano_ray.scoring.task import Answers, Task, Verdict, Verdicts
 from volcano_ray.settings import ModelSettings
@@ -26,7 +27,6 @@ class JudgeSettings:
     endpoint: str = OPENAI_ENDPOINT
     prompt: Path | None = None
     concurrency: int = 8
-    answering_endpoint: str | None = None  # of the model that is being judged
 
 
 class Judge:
@@ -40,7 +40,7 @@ class Judge:
         remote = ModelSettings(
             model=settings.model, endpoint=settings.endpoint, concurrency=settings.concurrency
         )
-        self._replies = SavedReplies("judge", remote, settings.answering_endpoint)
+        self._replies = SavedReplies("judge", remote)
         self.check_endpoint = self._replies.check_endpoint
 
     def describe(self) -> dict[str, str]:
