@@ -260,6 +260,70 @@ def test_a_missing_part_is_named(formats, kind, dropped, cause):
         load(**given)
 
 
+def recording(given, record):
+    file = given["model"] / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": record}))
+    return given
+
+
+def test_llava_s_lora_finds_its_base_from_its_record(formats, llava_oracle):
+    given = formats.lora()
+    assert_same_logits(load(**recording(given, given.pop("model_base"))), llava_oracle)
+
+
+@pytest.mark.parametrize(
+    ("record", "base"),
+    [
+        ("lmsys/vicuna-7b-v1.5", "lmsys/vicuna-7b-v1.5"),
+        ("./checkpoints/vicuna-v1-5-13b", "lmsys/vicuna-13b-v1.5"),
+        ("/gone/models--lmsys--vicuna-7b-v1.5/snapshots/abc", "lmsys/vicuna-7b-v1.5"),
+        ("/gone/vicuna-7b-v1.5-tuned", None),
+        ("./checkpoints/llava-v1.5-7b", None),  # where anyone's own training is saved
+    ],
+)
+def test_a_stale_record_is_followed_only_to_vicuna(formats, record, base):
+    settings = ModelSettings(model=str(recording(formats.lora(), record)["model"]))
+    if base:
+        assert pin(settings, has_gpu=False).model_base == base
+    else:
+        with pytest.raises(InputError, match=f"needs --model-base.*{record}"):
+            pin(settings, has_gpu=False)
+
+
+@pytest.mark.parametrize("record", [None, "lmsys/vicuna-7b-v1.5", "/gone/llava/llama-2", "folder"])
+def test_a_lora_for_a_language_model_refuses_a_base_with_a_projector(formats, record):
+    given = formats.lora()
+    recording(given, given["model_base"] if record == "folder" else record)
+    whole, hidden = (formats.sharded(name)["model"] for name in ("whole", "hidden"))
+    (whole / "pytorch_model.bin.index.json").unlink()  # its config is enough
+    (hidden / "config.json").write_text('{"model_type": "llama"}')
+    for base in (whole, hidden, formats.hf_folder):
+        with pytest.raises(InputError, match=r"wrong base.*already has a projector"):
+            load(**given | {"model_base": str(base)})
+
+
+def test_a_lone_projector_refuses_a_base_with_a_projector(formats):
+    with pytest.raises(InputError, match="already has a projector"):
+        load(**formats.projector_only() | {"model_base": str(formats.sharded()["model"])})
+
+
+def test_a_lora_trained_on_llava_takes_llava_and_no_language_model(formats, llava_oracle):
+    given = recording(formats.lora(), "liuhaotian/llava-v1.5-7b")
+    with pytest.raises(InputError, match=r"wrong base.*has no projector.*liuhaotian"):
+        load(**given)
+    text = torch.load(f"{given['model_base']}/pytorch_model.bin")
+    given["model_base"] = str(formats.sharded(tensors=text | formats.projector)["model"])
+    assert_same_logits(load(**given), llava_oracle)
+
+
+def test_another_hub_name_than_the_recorded_one_is_warned_of(formats, caplog):
+    model = str(recording(formats.lora(), "lmsys/vicuna-7b-v1.5")["model"])
+    for base in ("lmsys/vicuna-7b-v1.5", "lmsys/vicuna-7b-v1.3"):
+        pin(ModelSettings(model=model, model_base=base), has_gpu=False)
+    (warning,) = caplog.messages
+    assert "Unless lmsys/vicuna-7b-v1.3 is a copy" in warning
+
+
 @pytest.mark.parametrize(
     "config",
     [

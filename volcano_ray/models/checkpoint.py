@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from volcano_ray.errors import InputError
-from volcano_ray.models.identity import recorded_base
+from volcano_ray.models.bases import check_base, choose_base, declares_projector
 from volcano_ray.models.repository import WEIGHT_FILES, Repository, read_json
 from volcano_ray.models.weights import Weights
 from volcano_ray.settings import ModelSettings
@@ -76,23 +76,32 @@ def _full_or_projector(
         if settings.model_base:
             raise InputError(f"{model.name} is no LoRA or projector: drop --model-base")
         return _original(model, config, settings, lambda: Weights.of_repository(model))
-    base = _base(model, settings, "holds only a projector")
+    if not settings.model_base:
+        raise InputError(
+            f"{model.name} holds only a projector, so it needs --model-base: the model that it "
+            "was trained on (lmsys/vicuna-7b-v1.5 for LLaVA-1.5 7B)"
+        )
+    read_base = _base_reader(model, Repository(settings.model_base))
 
     def read_weights() -> Weights:
-        weights = Weights.of_repository(base)
+        weights = read_base()
         weights.overlay(Weights.of_file(model.require("mm_projector.bin")))
         return weights
 
     return _original(model, config, settings, read_weights)
 
 
-def _base(model: Repository, settings: ModelSettings, why: str) -> Repository:
-    if not settings.model_base:
-        raise InputError(
-            f"{model.name} {why}, so it needs --model-base: the model that it was trained on "
-            "(lmsys/vicuna-7b-v1.5 for LLaVA-1.5 7B)"
-        )
-    return Repository(settings.model_base)
+def _base_reader(model: Repository, base: Repository) -> Callable[[], Weights]:
+    """Refuses a wrong base at once if its config shows it, and otherwise when its tensors do."""
+    if declares_projector(base):
+        check_base(model, base, has_projector=True)
+
+    def read() -> Weights:
+        weights = Weights.of_repository(base)
+        check_base(model, base, has_projector=weights.has("projector."))
+        return weights
+
+    return read
 
 
 def _with_adapter(
@@ -105,20 +114,21 @@ def _with_adapter(
     if adapter.get("peft_type", "LORA") != "LORA" or is_variant:
         raise unsupported(f"{model.name}, an adapter other than plain LoRA,")
     config = model.json("config.json") or {}
+    base = settings.model_base or str(choose_base(model, None))
     if "mm_vision_tower" in config:
-        # Only the user can say: the wrong base has the same shapes, and merely answers worse.
-        base = _base(model, settings, "is a LoRA")
+        read_base = _base_reader(model, Repository(base))
 
-        def read_base() -> Weights:
-            weights = Weights.of_repository(base)
+        def read_with_projector() -> Weights:
+            weights = read_base()
             if not weights.has("projector.") or model.optional("non_lora_trainables.bin"):
                 weights.overlay(Weights.of_file(model.require("non_lora_trainables.bin")))
             return weights
 
-        checkpoint = _original(model, config, settings, read_base)
+        checkpoint = _original(
+            model, config, replace(settings, model_base=base), read_with_projector
+        )
     else:
-        name = settings.model_base or recorded_base(model)
-        checkpoint = open_checkpoint(replace(settings, model=name, revision=None, model_base=None))
+        checkpoint = open_checkpoint(replace(settings, model=base, revision=None, model_base=None))
 
     def read_weights() -> Weights:
         weights = checkpoint.read_weights()

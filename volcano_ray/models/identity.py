@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from volcano_ray.errors import InputError
+from volcano_ray.models.bases import choose_base
 from volcano_ray.models.repository import Repository
 from volcano_ray.settings import CPU_MODEL, GPU_MODEL, Mode, ModelSettings
 
@@ -17,7 +17,7 @@ def pin(settings: ModelSettings, *, has_gpu: bool) -> ModelSettings:
     if settings.endpoint:
         return settings
     model = Repository(settings.model or (GPU_MODEL if has_gpu else CPU_MODEL), settings.revision)
-    base = settings.model_base or recorded_base(model)
+    base = choose_base(model, settings.model_base)
     return replace(
         settings,
         model=_location(model),
@@ -25,17 +25,6 @@ def pin(settings: ModelSettings, *, has_gpu: bool) -> ModelSettings:
         model_base=base and _location(Repository(base)),
         vision_tower=settings.vision_tower and _location(Repository(settings.vision_tower)),
     )
-
-
-def recorded_base(model: Repository) -> str | None:
-    """A PEFT adapter's own record of its base. LLaVA's LoRAs hold a path of their authors'."""
-    adapter = model.adapter_config()
-    if not adapter or "mm_vision_tower" in (model.json("config.json") or {}):
-        return None
-    try:
-        return Repository(adapter.get("base_model_name_or_path") or "").name
-    except InputError as error:
-        raise InputError(f"{model.name} needs --model-base: its recorded base {error}") from error
 
 
 def default_mode(settings: ModelSettings) -> Mode:
