@@ -10,12 +10,21 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
-from volcano_ray.chat import Answer, Completion, Conversation, Generator, Request, Token
+from volcano_ray.chat import (
+    Answer,
+    Completion,
+    Conversation,
+    Generator,
+    Request,
+    Token,
+    before_stop,
+)
 from volcano_ray.errors import SampleError, VolcanoError
 from volcano_ray.images import ImageLike, load_image
-from volcano_ray.methods import METHODS, check_runs_remotely
+from volcano_ray.methods import METHODS, SINGLE_PASS, check_runs_remotely
 from volcano_ray.models.identity import default_mode
 from volcano_ray.sample import Outcome, Sample
 from volcano_ray.settings import MethodSettings, Mode, ModelSettings, split_settings
@@ -71,7 +80,7 @@ class Replica:
     ) -> Answer:
         """`on_token` gets each stage's name and tokens as they are made.
 
-        `stop` and `logprobs` apply to the stages that write an answer, on a local model.
+        `stop` cuts the answer and has no say in what it is. `logprobs` needs a local model.
         """
         settings = settings or MethodSettings()
         mode = settings.mode or self.default_mode
@@ -79,10 +88,12 @@ class Replica:
             check_runs_remotely(mode)
         if conversation.system is None:
             conversation = replace(conversation, system=settings.system)
-        calls = _Calls(self.generator, priority, on_token, tuple(stop), logprobs)
+        ends_early = mode in SINGLE_PASS and not self.settings.endpoint
+        calls = _Calls(self.generator, priority, on_token, tuple(stop), ends_early, logprobs)
         answer = await METHODS[mode](calls, conversation, settings)
         trace = {"mode": mode, **answer.trace, "truncated": calls.truncated, "usage": calls.usage}
-        return Answer(answer.text, trace, calls.candidates[answer.text])
+        completion = _cut(calls.candidates[answer.text], stop)
+        return Answer(completion.text, trace, completion)
 
     async def answer_samples(
         self, samples: Sequence[Sample], settings: MethodSettings
@@ -134,6 +145,7 @@ class _Calls:
     priority: int
     on_token: Callable[[str, Token], None] | None
     stop: tuple[str, ...]
+    ends_early: bool  # whether the generator may end at `stop`, since nothing reads on
     logprobs: int | None
     candidates: dict[str, Completion] = field(default_factory=dict)  # by their text
     asked_at: float = field(default_factory=time.monotonic)
@@ -147,8 +159,9 @@ class _Calls:
         placed = replace(request, priority=self.priority, asked_at=self.asked_at, on_token=on_token)
         is_candidate = request.stage in ("answer", "revise")
         if is_candidate and (self.stop or self.logprobs is not None):
-            sampling = replace(request.sampling, stop=self.stop, logprobs=self.logprobs)
-            placed = replace(placed, sampling=sampling)
+            stop = (*request.sampling.stop, *(self.stop if self.ends_early else ()))
+            sampling = replace(request.sampling, stop=stop, logprobs=self.logprobs)
+            placed = replace(placed, sampling=sampling, with_tokens=True)
         try:
             completion = await self.generator.generate(placed)
         except SampleError as error:
@@ -163,6 +176,24 @@ class _Calls:
         if completion.finish == "length":
             self.truncated.append(request.stage)
         return completion
+
+
+def _cut(completion: Completion, stop: Sequence[str]) -> Completion:
+    """What the generator would have given, had it ended at the token that completes a `stop`."""
+    if not any(each in completion.text for each in stop):
+        return completion
+    tokens = completion.tokens
+    for count, so_far in enumerate(accumulate(token.text for token in tokens), 1):
+        if any(each in so_far.lstrip() for each in stop):
+            tokens = tokens[:count]
+            break
+    return replace(
+        completion,
+        text=before_stop(completion.text, stop).rstrip(),
+        finish="stop",
+        new_tokens=len(tokens) or completion.new_tokens,
+        tokens=tokens,
+    )
 
 
 def _in_event_loop() -> bool:

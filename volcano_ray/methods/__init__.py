@@ -20,6 +20,9 @@ METHODS: dict[Mode, Method] = {
     "vcd": vcd,
 }
 
+# Their answer is their one generation. Any other method may read its own text before it answers.
+SINGLE_PASS: tuple[Mode, ...] = ("direct", "rvd", "vcd")
+
 
 def check_runs_remotely(mode: Mode) -> None:
     if mode not in ("direct", "volcano"):

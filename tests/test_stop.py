@@ -1,0 +1,57 @@
+"""`stop` cuts an answer, and never changes which answer it is."""
+
+import asyncio
+
+import pytest
+
+from tests.support.data import chat, photo
+from tests.support.servers import serving_chat
+from volcano_ray import MethodSettings, Replica
+from volcano_ray.methods import METHODS
+from volcano_ray.serve.replies import Replies
+
+ASKED = chat(photo(1), "Describe the image.", "There is a dog.", "Is there a dog?")
+
+
+def answer(replica, mode, **options):
+    settings = MethodSettings(mode=mode, max_new_tokens=12, decide="none", max_rounds=2)
+    return asyncio.run(replica.answer(ASKED, settings, **options))
+
+
+@pytest.mark.parametrize("mode", METHODS)
+def test_it_is_the_whole_answer_cut_whether_streamed_or_not(hostile, mode):
+    whole, heard = answer(hostile, mode), []
+    stop = ["never", "</script> <scr"]  # from within one token to within the next
+    cut = answer(hostile, mode, stop=stop, logprobs=0, on_token=lambda *each: heard.append(each))
+    assert cut.text == whole.text.partition(stop[1])[0] != whole.text
+    assert cut.trace.get("rounds") == whole.trace.get("rounds")
+    assert cut.trace.get("initial") == whole.trace.get("initial")
+    if "rounds" not in whole.trace:
+        assert cut.trace["usage"]["new_tokens"] == cut.completion.new_tokens
+
+    family = hostile.generator.family
+    replies = Replies(mode, stop, family.end_id, family.codec.piece)
+    (choice,) = replies.whole(cut)["choices"]
+    parts = [part for stage, token in heard for part in replies.on_the_way(stage, [token])]
+    chunks = [part["choices"][0] for part in parts + replies.ending(cut, False)]
+    assert "".join(each["delta"].get("content", "") for each in chunks) == cut.text
+    assert chunks[-1]["finish_reason"] == choice["finish_reason"] == "stop"
+    streamed = [
+        token for each in chunks if each["logprobs"] for token in each["logprobs"]["content"]
+    ]
+    assert streamed == choice["logprobs"]["content"]
+    assert len(streamed) == cut.completion.new_tokens
+    said = [each["token"] for each in streamed]
+    assert stop[1] in "".join(said)
+    assert stop[1] not in "".join(said[:-1])
+
+
+def test_a_stop_that_never_comes_changes_nothing(hostile):
+    unstopped = answer(hostile, "volcano", stop=["never"])
+    assert (unstopped, unstopped.completion.finish) == (answer(hostile, "volcano"), "length")
+
+
+@pytest.mark.parametrize("mode", ["direct", "volcano"])
+def test_it_cuts_an_endpoint_s_answer(mode):
+    with serving_chat(lambda *_: "Yes. It is brown.") as server:
+        assert answer(Replica("m", endpoint=server.url), mode, stop=["."]).text == "Yes"
