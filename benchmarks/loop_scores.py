@@ -19,6 +19,8 @@ from volcano_ray.scoring.statistics import Totals, Unit, difference, intervals, 
 from volcano_ray.tasks.pope.question_files import read_questions
 
 Answers = list[dict[str, Any]]
+_OF_ASKED = ("initial", "final", "decide_A", "decide_B")
+_SHARES = (*_OF_ASKED, "named_and_there")
 
 
 def answers(
@@ -63,7 +65,8 @@ class Scorer:
 
     def scores(self, rows: Answers) -> dict[str, Any]:
         units = [_unit(row, self._counts(row)) for row in rows]
-        values, ranges = measure(_metrics, (u.counts for u in units)), intervals(_metrics, units)
+        values = measure(_metrics, (u.counts for u in units))
+        ranges = intervals(_metrics, units, _SHARES)
         sizes = {"questions": len(rows), "photos": len({row["image"] for row in rows})}
         return sizes | {name: [value, *(ranges[name] or ())] for name, value in values.items()}
 
@@ -89,7 +92,7 @@ def gain(before: Answers, after: Answers) -> dict[str, Any]:
         [_unit(row, {"asked": 1, "final": _is_right(row, key)}) for row in rows]
         for rows, key in ((before, "initial"), (after, "final"))
     )
-    compared = difference(_metrics, old, new)
+    compared = difference(_metrics, old, new, _SHARES)
     return compared | {"metrics": compared["metrics"]["final"]}
 
 
@@ -102,8 +105,7 @@ def _unit(row: Mapping[str, Any], counts: Mapping[str, float]) -> Unit:
 
 
 def _metrics(totals: Totals) -> dict[str, Any]:
-    shares = ("initial", "final", "decide_A", "decide_B")
-    return {name: ratio(totals[name], totals["asked"]) for name in shares} | {
+    return {name: ratio(totals[name], totals["asked"]) for name in _OF_ASKED} | {
         "objects_named": ratio(totals["named"], totals["critiques"]),
         "named_and_there": ratio(totals["there"], totals["named"]),
     }

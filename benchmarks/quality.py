@@ -28,8 +28,8 @@ def cells(values: Mapping[str, float], intervals: Mapping[str, Any], *names: str
     def cell(name: str) -> str:
         if name not in values:
             return ""
-        shown = (values[name], *intervals[name])
-        return "{:.1f} ({:.1f} to {:.1f})".format(
+        shown = (values[name], *(intervals[name] or ()))
+        return ("{:.1f} ({:.1f} to {:.1f})" if intervals[name] else "{:.1f}").format(
             *(v * (1 if name == "length" else 100) for v in shown)
         )
 

@@ -134,8 +134,8 @@ def test_a_task_end_to_end(head, toy_folder, judge, tmp_path, monkeypatch, name,
     assert (summary["samples"], summary["failed"], summary["unscored"]) == (count, 0, 0)
     assert all(row["trace"]["mode"] == mode for row in answers_in(tmp_path / "out"))
     assert all(
-        low <= summary["metrics"][metric] <= high
-        for metric, (low, high) in summary["intervals"].items()
+        ends is None or ends[0] <= summary["metrics"][metric] <= ends[1]
+        for metric, ends in summary["intervals"].items()
     )
     assert summary["intervals"].keys() == summary["metrics"].keys() != set()
     paid = len(judge.requests)

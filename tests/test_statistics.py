@@ -21,19 +21,67 @@ def units(rights, per_image=1):
     ]
 
 
+SHARES = ("accuracy",)
 RIGHTS = np.random.default_rng(0).random(300) < 0.7
 
 
-def test_the_interval_is_scipy_s_bootstrap_over_images():
+@pytest.mark.parametrize("shares", [SHARES, ()])
+def test_with_many_images_the_interval_is_scipy_s_bootstrap(shares):
     expected = stats.bootstrap((RIGHTS,), np.mean, method="percentile", rng=0).confidence_interval
-    assert intervals(accuracy, units(RIGHTS))["accuracy"] == pytest.approx(expected, abs=0.008)
+    assert intervals(accuracy, units(RIGHTS), shares)["accuracy"] == pytest.approx(
+        expected, abs=0.008
+    )
 
 
 def test_more_questions_that_err_together_do_not_narrow_it():
-    assert intervals(accuracy, units(RIGHTS, per_image=18)[::-1]) == intervals(
-        accuracy, units(RIGHTS)
+    assert intervals(accuracy, units(RIGHTS, per_image=18)[::-1], SHARES) == intervals(
+        accuracy, units(RIGHTS), SHARES
     )
-    assert intervals(accuracy, units([1], per_image=18)) == {"accuracy": None}
+
+
+def interval(some, shares=SHARES):
+    return intervals(accuracy, some, shares)["accuracy"]
+
+
+def of_change(before, after, shares=SHARES):
+    return paired(accuracy, units(before), units(after), shares)["metrics"]["accuracy"]["interval"]
+
+
+@pytest.mark.parametrize("shares", [SHARES, ()])
+@pytest.mark.parametrize("rights", [[1], [1, 1], [0, 1], [0, 1, 1] * 3])
+def test_too_few_photos_give_no_interval(rights, shares):
+    assert interval(units(rights, per_image=18), shares) is None
+    assert of_change([0] * len(rights), rights, shares) is None
+
+
+def test_photos_that_a_metric_does_not_rest_on_are_not_counted():
+    idle = [unit._replace(counts={}) for unit in units([0] * 50)[2:]]
+    assert interval(units([0, 1]) + idle) is None
+
+
+@pytest.mark.parametrize("right", [0, 1])
+@pytest.mark.parametrize("photos", [10, 200])
+def test_all_right_or_all_wrong_is_wilson_s_interval_over_photos(right, photos):
+    expected = stats.binomtest(right * photos, photos).proportion_ci(method="wilson")
+    assert interval(units([right] * photos, per_image=6)) == pytest.approx(expected, abs=1e-6)
+    assert interval(units([right] * photos), shares=()) is None
+    low, high = of_change([0] * photos, [right] * photos)
+    assert -1 <= low <= right - 2.5 / photos
+    assert right <= high <= 1
+
+
+@pytest.mark.parametrize("photos", [10, 25])
+def test_the_intervals_cover_the_truth_with_few_photos(photos):
+    outcomes = [[1] * right + [0] * (photos - right) for right in range(photos + 1)]
+    of_shares = [interval(units(each)) for each in outcomes]
+    of_gains = [of_change([0] * photos, each) for each in outcomes]
+    truths = np.linspace(0.01, 0.99, 99)[:, None]
+    chances = stats.binom.pmf(range(photos + 1), photos, truths)
+    for found in (of_shares, of_gains):
+        low, high = np.transpose(found)
+        covered = (chances * ((low <= truths) & (truths <= high))).sum(1)
+        assert covered.mean() > 0.95
+        assert covered.min() > 0.9  # whole counts make it dip at some truths
 
 
 @pytest.mark.parametrize("per_image", [1, 6])
@@ -41,7 +89,7 @@ def test_more_questions_that_err_together_do_not_narrow_it():
 def test_the_p_value_is_the_exact_sign_test_s(per_image, fixed, broken):
     before = [0] * fixed + [1] * broken + [1] * 60
     after = [1] * fixed + [0] * broken + [1] * 60
-    found = paired(accuracy, units(before, per_image), units(after, per_image)[::-1])
+    found = paired(accuracy, units(before, per_image), units(after, per_image)[::-1], SHARES)
     change = found["metrics"]["accuracy"]
     assert (found["fixed"], found["broken"]) == (fixed * per_image, broken * per_image)
     assert change["difference"] == pytest.approx((fixed - broken) / len(before))
@@ -49,7 +97,8 @@ def test_the_p_value_is_the_exact_sign_test_s(per_image, fixed, broken):
         stats.binomtest(fixed, fixed + broken).pvalue if fixed else 1, abs=0.03
     )
     expected = np.subtract(after, before)
-    margin = 1.96 * expected.std() / len(expected) ** 0.5
+    padded = [*expected, 1, -1]  # Bonett and Price
+    margin = stats.t.ppf(0.975, len(expected) - 1) * stats.sem(padded)
     assert change["interval"] == pytest.approx(
         [expected.mean() - margin, expected.mean() + margin], abs=0.015
     )

@@ -9,6 +9,8 @@ from rich.table import Table
 from volcano_ray.cli.printing import note, output, plain
 
 Shares = Collection[str]
+_NO_INTERVAL = "A figure has no interval if it rests on too few photos, or if they all score alike."
+_CUT = "captions were cut off, and are scored as they stand"
 
 
 def show_scores(summary: Mapping[str, Any], shares: Shares) -> None:
@@ -33,22 +35,25 @@ def show_scores(summary: Mapping[str, Any], shares: Shares) -> None:
     variants = summary.get("variants", {})
     overall = "final answers" if "initial" in summary else next(iter(variants), "overall")
     add(overall, summary["metrics"], "bold")
-    for end, label in enumerate(("  95% interval from", "  to")):
-        add(label, {name: ends and ends[end] for name, ends in summary["intervals"].items()}, "dim")
+    ranges = summary["intervals"]
+    for end, label in enumerate(("  95% interval from", "  to") if any(ranges.values()) else ()):
+        add(label, {name: ends and ends[end] for name, ends in ranges.items()}, "dim")
     if summary["official"]:
         add("official rule", summary["official"])
     output.print(table)
     if variants:
         _show_variants(variants, shares)
+    if not all(all(each["intervals"].values()) for each in (summary, *variants.values())):
+        output.print(_NO_INTERVAL)
     _show_counts(summary)
 
 
 def show_comparison(compared: Mapping[str, Any], shares: Shares) -> None:
     output.print(plain(f"Baseline: {compared['baseline']['run']}"), soft_wrap=True)
-    output.print(f"  {_cost(compared['baseline']['cost'])}")
+    _show_run(compared["baseline"])
     for run in compared["runs"]:
         output.print(plain(f"\n{run['run']}", "bold"), soft_wrap=True)
-        output.print(f"  {_cost(run['cost'])}")
+        _show_run(run)
         table = Table("", "baseline", "this run", "difference", "95% interval", "p", box=box.SIMPLE)
         for name, each in run["metrics"].items():
             values = (each[key] for key in ("before", "after", "difference", "interval"))
@@ -56,6 +61,8 @@ def show_comparison(compared: Mapping[str, Any], shares: Shares) -> None:
                 name, *(_number(v, name in shares) for v in values), f"{each['p_value']:.3f}"
             )
         output.print(table)
+        if not all(each["interval"] for each in run["metrics"].values()):
+            output.print(_NO_INTERVAL)
         output.print(
             f"{run['compared']:,} answers, {run['fixed']:,} fixed and {run['broken']:,} broken."
         )
@@ -73,6 +80,12 @@ def note_limits(compared: Mapping[str, Any]) -> None:
             )
         if not run["same_judge"]:
             note(f"{run['run']} had another judge or prompt than the baseline, which moves scores.")
+
+
+def _show_run(run: Mapping[str, Any]) -> None:
+    output.print(f"  {_cost(run['cost'])}")
+    if run["cut"]:
+        output.print(f"  {run['cut']:,} {_CUT}.")
 
 
 def _show_variants(variants: Mapping[str, Any], shares: Shares) -> None:
@@ -102,6 +115,8 @@ def _show_counts(summary: Mapping[str, Any]) -> None:
     for name, each in (sets | summary.get("variants", {})).items():
         if each.get("unscored"):
             output.print(f"{name}: the judge gave no grade for {each['unscored']:,}, left out.")
+        if each.get("cut"):
+            output.print(f"{name}: {each['cut']:,} {_CUT}.")
     if summary.get("unmatched"):
         output.print(f"{summary['unmatched']:,} answers are to other questions, and are left out.")
     if judge := summary.get("judge"):

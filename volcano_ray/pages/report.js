@@ -12,8 +12,9 @@ document.body.append(el("",
   el("h1", document.title),
   runs.map((run) => el("p.faint", el("b", run.name), ` · ${run.settings.model} · ${run.settings.mode} · ${count(run.samples)} questions`,
     run.failed > 0 && el("span.error", ` · ${count(run.failed)} failed`), run.judge?.model && ` · judged by ${run.judge.model}`)),
-  metrics.length > 0 && [el("h2", "Scores"), scores(),
-    el("p.faint", "Shares are percentages. Below each figure is its 95% interval, from resampling the photos.")],
+  metrics.length > 0 && [el("h2", "Scores"), scores(), cuts(),
+    el("p.faint", "Shares are percentages. Below each figure is its 95% interval, from resampling the photos. ",
+      "It has none if it rests on too few photos, or if they all score alike.")],
   el(".columns.plots", byGroup(), variants(), columns.map(perRound), roundsUsed()),
   el("h2", "Cost"), cost(),
   el("h2", "Cases"), browser(),
@@ -30,6 +31,12 @@ function scores() {
     ]).filter(Boolean),
     ...Object.entries(published).map(([name, values]) => row([name, el("span.faint", "published; official rule")], values)),
   ]);
+}
+
+function cuts() {
+  return runs.flatMap((run) => [["initial answers", run.initial], ...Object.entries(run.variants ?? { "final answers": run })]
+    .filter(([, set]) => set?.cut > 0)
+    .map(([name, set]) => el("p", `${named(run, name)}: ${count(set.cut)} captions were cut off, and are scored as they stand.`)));
 }
 
 // A plot of one metric, which its menu changes.

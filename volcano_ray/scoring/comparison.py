@@ -20,25 +20,23 @@ def compare(locations: Sequence[str]) -> dict[str, Any]:
     for summary, after in later:
         if summary["task"] != first["task"]:
             raise InputError(f"{summary['out']} is a run of {summary['task']}, not {first['task']}")
-        found = paired(task_class(first["task"]).metrics, before, after)
+        task = task_class(first["task"])
+        found = paired(task.metrics, before, after, task.shares)
         if not found["compared"]:
             raise InputError(f"{summary['out']} and {first['out']} have no scored sample in common")
         sizes = [sum(unit.headline for unit in units) for units in (before, after)]
         comparisons.append(
             {
-                "run": summary["out"],
-                "variant": summary.get("variant"),
+                **_described(summary),
                 **found,
                 "left_out": [size - found["compared"] for size in sizes],
                 "same_judge": _judge(summary) == _judge(first),
-                "cost": _cost(summary),
             }
         )
-    baseline = {"run": first["out"], "variant": first.get("variant"), "cost": _cost(first)}
     return {
         "format": SUMMARY_FORMAT,
         "task": first["task"],
-        "baseline": baseline,
+        "baseline": _described(first),
         "runs": comparisons,
     }
 
@@ -50,6 +48,11 @@ def _load(location: str) -> tuple[dict[str, Any], list[Unit]]:
         raise InputError(f"{location} has no scores. Compare runs of `eval`, once they are judged.")
     units = [Unit(**row.cells) for row in read_rows(f"{location}/{SCORES_FILE}", ())]
     return summary, units
+
+
+def _described(summary: dict[str, Any]) -> dict[str, Any]:
+    optional = {key: summary.get(key) for key in ("variant", "cut")}
+    return {"run": summary["out"], **optional, "cost": _cost(summary)}
 
 
 def _judge(summary: dict[str, Any]) -> list[str | None]:

@@ -1,7 +1,7 @@
 """From answers to a summary's scores, and the files that go with them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,6 +11,7 @@ from volcano_ray.sample import Sample
 from volcano_ray.scoring import CASES_FILE, SCORES_FILE
 from volcano_ray.scoring import answers as answer_sets
 from volcano_ray.scoring.answers import ONLY, Outcomes
+from volcano_ray.scoring.cuts import was_cut
 from volcano_ray.scoring.statistics import Metrics, Unit, difference, intervals, measure
 from volcano_ray.scoring.task import Answers, Id, Task, Verdicts, json_lines
 
@@ -69,6 +70,13 @@ def evaluate(
     def units(answers: Answers) -> list[Unit]:
         return score_once(tuple(answers.items()))
 
+    def summary(answers: Answers, outcomes: Outcomes) -> dict[str, Any]:
+        scores = _summarise(task.metrics, units(answers), task.shares)
+        if task.minds_cuts:
+            said = ((answers.get(s.id), outcomes.get(s.id)) for s in samples)
+            scores["cut"] = sum(was_cut(text, o and o.trace) for text, o in said if text)
+        return scores
+
     def cases() -> Iterator[dict[str, Any]]:
         for variant, outcomes in variants.items():
             # A judge is not paid to grade what no figure needs.
@@ -78,19 +86,18 @@ def evaluate(
 
     first = next(iter(variants.values()))
     final = units(answer_sets.texts(first))
-    scores = _summarise(task.metrics, final)
+    scores = summary(answer_sets.texts(first), first)
     if initial := answer_sets.initial_answers(first):
-        before = units(initial)
-        scores["initial"] = _summarise(task.metrics, before)
-        scores["loop_effect"] = paired(task.metrics, before, final)
+        scores["initial"] = summary(initial, first)
+        scores["loop_effect"] = paired(task.metrics, units(initial), final, task.shares)
     compared = answer_sets.ablations(first) if ablations else given
     if ONLY not in compared:
         scored = {name: units(answers) for name, answers in compared.items()}
         baseline = next(iter(scored.values()))
         scores["variant"] = next(iter(variants)) or None
         scores["variants"] = {
-            name: _summarise(task.metrics, each)
-            | {"against_first": paired(task.metrics, baseline, each)}
+            name: summary(compared[name], variants.get(name, first))
+            | {"against_first": paired(task.metrics, baseline, each, task.shares)}
             for name, each in scored.items()
         }
     others = [*scores.get("variants", {}).values(), scores.get("initial", scores)]
@@ -109,7 +116,9 @@ def _cases(
         yield case | {"reason": replies[-1] if replies else None}
 
 
-def paired(metrics: Metrics, before: Sequence[Unit], after: Sequence[Unit]) -> dict[str, Any]:
+def paired(
+    metrics: Metrics, before: Sequence[Unit], after: Sequence[Unit], shares: Collection[str] = ()
+) -> dict[str, Any]:
     """Over the headline units that both have scored."""
     earlier = {unit[:3]: unit for unit in before if unit.headline and unit.right is not None}
     later = [unit for unit in after if unit[:3] in earlier and unit.right is not None]
@@ -117,11 +126,11 @@ def paired(metrics: Metrics, before: Sequence[Unit], after: Sequence[Unit]) -> d
         return {"compared": 0, "metrics": {}, "fixed": 0, "broken": 0}
     return {
         "compared": len(later),
-        **difference(metrics, [earlier[unit[:3]] for unit in later], later),
+        **difference(metrics, [earlier[unit[:3]] for unit in later], later, shares),
     }
 
 
-def _summarise(metrics: Metrics, units: Sequence[Unit]) -> dict[str, Any]:
+def _summarise(metrics: Metrics, units: Sequence[Unit], shares: Collection[str]) -> dict[str, Any]:
     groups: dict[str, list[Unit]] = defaultdict(list)
     for unit in units:
         for group in unit.groups:
@@ -137,9 +146,11 @@ def _summarise(metrics: Metrics, units: Sequence[Unit]) -> dict[str, Any]:
 
     return {
         "metrics": ours(overall),
-        "intervals": intervals(metrics, overall) if overall else {},
+        "intervals": intervals(metrics, overall, shares) if overall else {},
         "groups": {name: ours(each) for name, each in groups.items()},
-        "group_intervals": {name: intervals(metrics, each) for name, each in groups.items()},
+        "group_intervals": {
+            name: intervals(metrics, each, shares) for name, each in groups.items()
+        },
         "official": official(overall) if is_official else None,
         "official_groups": {n: official(each) for n, each in groups.items()}
         if is_official

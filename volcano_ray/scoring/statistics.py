@@ -1,7 +1,7 @@
 """Intervals and paired tests. Questions about one image go together, since they err together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,9 @@ type Totals = Mapping[str, Any]  # 0 for a count that no unit has
 type Metrics = Callable[[Totals], dict[str, Any]]
 
 _DRAWS, _DRAWS_AT_ONCE = 2000, 200
+_Z = 1.959964  # the normal distribution's 97.5th percentile
+_ROUNDING = 1e-9
+FEWEST_PHOTOS = 10  # with fewer, their spread says too little about photos that were not seen
 
 
 class Unit(NamedTuple):
@@ -46,23 +49,29 @@ def measure(metrics: Metrics, counts: Iterable[Mapping[str, float]]) -> dict[str
     return {name: float(v) for name, v in metrics(totals).items() if not np.isnan(v)}
 
 
-def intervals(metrics: Metrics, units: Sequence[Unit]) -> dict[str, list[float] | None]:
-    """95% intervals: percentiles of the metrics over images drawn with replacement."""
+def intervals(
+    metrics: Metrics, units: Sequence[Unit], shares: Collection[str] = ()
+) -> dict[str, list[float] | None]:
+    """95% intervals, from images drawn with replacement. `shares` are the metrics from 0 to 1."""
     names, (table,) = _by_image(units)
     drawn = _over_draws(metrics, names, (weights @ table for weights in _resamples(len(table))))
+    alone = _over_draws(metrics, names, [table])
     return {
-        name: _middle(drawn[name], len(table))
-        for name in measure(metrics, (u.counts for u in units))
+        name: (_of_share if name in shares else _of_mean)(value, drawn[name], _known(alone[name]))
+        for name, value in measure(metrics, (u.counts for u in units)).items()
     }
 
 
-def difference(metrics: Metrics, before: Sequence[Unit], after: Sequence[Unit]) -> dict[str, Any]:
+def difference(
+    metrics: Metrics, before: Sequence[Unit], after: Sequence[Unit], shares: Collection[str] = ()
+) -> dict[str, Any]:
     """Compares the same units. The p-value is two-sided, from swapping the runs image by image."""
     names, (one, other) = _by_image(before, after)
     old, new = (measure(metrics, (unit.counts for unit in run)) for run in (before, after))
     resampled = [
         _over_draws(metrics, names, (w @ t for w in _resamples(len(t)))) for t in (one, other)
     ]
+    alone = [_over_draws(metrics, names, [table]) for table in (one, other)]
     moved = [swaps @ (other - one) for swaps in _swaps(len(one))]
     swapped_old = _over_draws(metrics, names, (one.sum(0) + each for each in moved))
     swapped_new = _over_draws(metrics, names, (other.sum(0) - each for each in moved))
@@ -70,11 +79,12 @@ def difference(metrics: Metrics, before: Sequence[Unit], after: Sequence[Unit]) 
     for name in (name for name in old if name in new):
         change = new[name] - old[name]
         as_large = ~(np.abs(swapped_new[name] - swapped_old[name]) < abs(change) - 1e-12)
+        drawn, changes = (each[1][name] - each[0][name] for each in (resampled, alone))
         compared[name] = {
             "before": old[name],
             "after": new[name],
             "difference": change,
-            "interval": _middle(resampled[1][name] - resampled[0][name], len(one)),
+            "interval": _of_change(change, drawn, _known(changes), name in shares),
             "p_value": float(as_large.sum() + 1) / (_DRAWS + 1),
         }
     turns = [(a.right, b.right) for a, b in zip(before, after, strict=True)]
@@ -113,9 +123,62 @@ def _swaps(images: int) -> Iterator[np.ndarray]:
 
 
 def _over_draws(metrics: Metrics, names: list[str], sums: Iterable[np.ndarray]) -> dict[str, Any]:
-    totals = dict(zip(names, np.concatenate(list(sums)).T, strict=True))
-    return metrics(defaultdict(lambda: np.zeros(_DRAWS), totals))
+    rows = np.concatenate(list(sums))
+    return metrics(defaultdict(lambda: np.zeros(len(rows)), zip(names, rows.T, strict=True)))
 
 
-def _middle(values: np.ndarray, images: int) -> list[float] | None:
-    return np.nanpercentile(values, [2.5, 97.5]).tolist() if images > 1 else None
+def _known(values: np.ndarray) -> np.ndarray:
+    """Leaves out the images that give a metric nothing to divide by."""
+    return values[~np.isnan(values)]
+
+
+def _of_share(value: float, drawn: np.ndarray, alone: np.ndarray) -> list[float] | None:
+    """Wilson's interval, for as many independent answers as would vary as the resamples do.
+
+    `alone` has each image's own figure. Where they all agree, each image counts as one answer.
+    """
+    spread, variance = value * (1 - value), float(np.nanvar(drawn))
+    all_agree = min(spread, variance) < _ROUNDING**2
+    images = int((abs(alone - value) < _ROUNDING).sum()) if all_agree else len(alone)
+    if images < FEWEST_PHOTOS:
+        return None
+    doubt = _Z**2 / images if all_agree else _errors(images) ** 2 * variance / spread
+    margin = (doubt * spread + doubt**2 / 4) ** 0.5
+    low, high = ((value + doubt / 2 + each) / (1 + doubt) for each in (-margin, margin))
+    return [max(0.0, min(low, value)), min(1.0, max(high, value))]
+
+
+def _of_mean(value: float, drawn: np.ndarray, alone: np.ndarray) -> list[float] | None:
+    """Student's interval. If all images agree, nothing says how far another might differ."""
+    if len(alone) < FEWEST_PHOTOS or np.ptp(alone) < _ROUNDING:
+        return None
+    margin = _errors(len(alone)) * float(np.nanstd(drawn))
+    seen = [value, *alone.tolist()]  # the scale's ends are unknown, and these lie within them
+    return [max(min(seen), value - margin), min(max(seen), value + margin)]
+
+
+def _of_change(
+    change: float, drawn: np.ndarray, alone: np.ndarray, is_share: bool
+) -> list[float] | None:
+    """Student's interval, as if one more image had gained and one had lost (Bonett and Price).
+
+    Those two move as far as any image did, or by a whole share if none moved.
+    """
+    if len(alone) < FEWEST_PHOTOS:
+        return None
+    step = float(abs(alone).max()) or float(is_share)
+    if not step:
+        return None
+    margin = _errors(len(alone)) * (float(np.nanvar(drawn)) + 2 * (step / len(alone)) ** 2) ** 0.5
+    end = 1.0 if is_share else np.inf
+    return [max(-end, change - margin), min(end, change + margin)]
+
+
+def _errors(images: int) -> float:
+    """How many of the resamples' standard deviations cover 95%.
+
+    Student's t by Fisher's expansion, and Bessel's correction, which resampling lacks.
+    """
+    free = images - 1
+    t = _Z + (_Z**3 + _Z) / (4 * free) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * free**2)
+    return t * (images / free) ** 0.5

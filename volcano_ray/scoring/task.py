@@ -53,6 +53,7 @@ class Task(ABC):
     judge_prompt: ClassVar[str | None] = None  # ours, with a {name} for each of `judge_fields`
     official_ending: ClassVar[str] = ""  # added to a --judge-prompt that has no placeholders
     needs_judge: ClassVar[bool] = False
+    minds_cuts: ClassVar[bool] = False  # whether the scores say how many answers were cut off
 
     def __init__(self, sources: Sources) -> None:
         self.sources = sources

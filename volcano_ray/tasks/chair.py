@@ -26,6 +26,7 @@ class Chair(Task):
     takes = ("annotations", "synonyms")
     shares = ("chair_s", "chair_i", "recall")
     answer_columns = ("caption", "text")
+    minds_cuts = True
 
     def __init__(self, sources: Sources) -> None:
         super().__init__(sources)

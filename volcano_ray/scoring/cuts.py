@@ -1,0 +1,19 @@
+"""Whether the token limit cut an answer off."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_SENTENCE_END = re.compile(r"""[.!?\u3002]["'\u201d\u2019)\]*]*$""")
+
+
+def was_cut(text: str, trace: Mapping[str, Any] | None) -> bool:
+    """`text` is any of the trace's answers. Where the trace cannot tell, the text's ending does."""
+    if trace and "truncated" in trace:
+        if text == trace.get("initial", text):
+            return "answer" in trace["truncated"]
+        # The trace counts the revisions that were cut, and does not say which.
+        cut = trace["truncated"].count("revise")
+        if cut in (0, len(trace.get("rounds", ()))):
+            return cut > 0
+    return not _SENTENCE_END.search(text.rstrip())
