@@ -43,9 +43,8 @@ if __name__ == "__main__":
     model = AutoModelForImageTextToText.from_pretrained(chosen.model, dtype=torch.bfloat16)
     peer = TransformersPeer(model.to(chosen.device), replica.generator.family, 18)  # type: ignore[attr-defined]
     theirs = asyncio.run(answer(peer))
-    compared = paired(
-        Pope.metrics, *(list(pope.units(samples, each, {})) for each in (theirs, ours))
-    )
+    before, after = (list(pope.units(samples, each, {})) for each in (theirs, ours))
+    compared = paired(Pope.metrics, before, after, Pope.shares)
     different = sum(ours[id] != theirs[id] for id in ours)
     accuracy = compared["metrics"]["accuracy"]
     figures = {

@@ -73,8 +73,8 @@ def evaluate(
     def summary(answers: Answers, outcomes: Outcomes) -> dict[str, Any]:
         scores = _summarise(task.metrics, units(answers), task.shares)
         if task.minds_cuts:
-            said = ((answers.get(s.id), outcomes.get(s.id)) for s in samples)
-            scores["cut"] = sum(was_cut(text, o and o.trace) for text, o in said if text)
+            said = {s.id: text for s in samples if (text := answers.get(s.id))}
+            scores["cut"] = sum(was_cut(text, outcomes[id].trace) for id, text in said.items())
         return scores
 
     def cases() -> Iterator[dict[str, Any]]:
