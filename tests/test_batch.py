@@ -201,9 +201,9 @@ def test_a_refused_key_stops_the_run_and_is_saved_nowhere(head, tmp_path):
     key = "sk-test-0123456789"
     with serving_chat(lambda *_: (401, json.dumps({"error": key}))) as server:
         command = ["run", file, "--endpoint", server.url, "--model", "m", "--concurrency", 1]
-        said = head.call("volcano-ray", *command, status=2, OPENAI_API_KEY=key)
+        said = head.call("volcano-ray", *command, status=2, ENDPOINT_API_KEY=key)
         saved = b"".join(path.read_bytes() for path in head.home.rglob("*") if path.is_file())
-    assert "refused the key in OPENAI_API_KEY (401)" in said[1]
+    assert "refused the key in ENDPOINT_API_KEY (401)" in said[1]
     assert (server.keys, len(server.requests)) == ({f"Bearer {key}"}, 1)
     assert key not in "".join(said)
     assert key.encode() not in saved

@@ -26,12 +26,10 @@ def show_demo(
         column.no_wrap, column.max_width = True, 12 if column.header in SETTINGS else None
     for first in range(1, len(samples), len(SETTINGS)):
         case = samples[first].columns
-        said = [
-            plain(
-                each.answer or "", "green" if read_yes_no(each.answer) == case["label"] else "red"
-            )
-            for each in outcomes[first : first + len(SETTINGS)]
-        ]
+        said = []
+        for each in outcomes[first : first + len(SETTINGS)]:
+            is_right = read_yes_no(each.answer, case["question"]) == case["label"]
+            said.append(plain(each.answer or "", "green" if is_right else "red"))
         table.add_row(case["image"], case["claim"].partition(" in the")[0], case["label"], *said)
     table.add_section()
     table.add_row(
