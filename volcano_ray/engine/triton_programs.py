@@ -115,7 +115,8 @@ def attend(
     out_at = weight_at[:, None] * SIZE + column
 
     if OWN:
-        resumes = live & (tl.load(block + 4) != 0)
+        # Not `live & (flag != 0)`: the interpreter broadcasts a scalar comparison as integers.
+        resumes = row_in_block < tl.where(tl.load(block + 4) != 0, rows, 0)
         peak = tl.load(shared_weight + weight_at, resumes, other=float("-inf"))
         total = resumes.to(tl.float32)
         mixed = tl.load(shared_out + out_at, resumes[:, None], other=0.0)
