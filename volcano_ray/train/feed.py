@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
@@ -47,17 +47,11 @@ class Feed:
         """In order, on the worker's own node. They book no CPU: the workers may hold them all."""
         from ray.data import DataContext, ExecutionResources
 
-        def pack(batch: list[Record]) -> list[Pack]:
-            from volcano_ray.train.packing import pack_records
-
-            return list(pack_records(batch, self._tokeniser(), limit))
-
         options = DataContext.get_current().execution_options
         options.preserve_order = True
         options.resource_limits = ExecutionResources.for_limits(object_store_memory=_BYTES_AHEAD)
-        return self._map(
-            batches, pack, _PACKERS[self.model.device], num_cpus=0, label_selector=this_node()
-        )
+        pack, most = partial(self._pack, limit=limit), _PACKERS[self.model.device]
+        return self._map(batches, pack, most, num_cpus=0, label_selector=this_node())
 
     def _map(self, values: Sequence[Any], work: Any, most: int, **placing: Any) -> Iterator[Any]:
         """On actors: Ray ends idle task workers, and each new one would import torch again."""
@@ -90,6 +84,12 @@ class Feed:
             return Measured(len(prompt.keys) + len(answer), image_tokens, is_shortened)
 
         return {index: measure(record) for index, record in records.items()}
+
+    def _pack(self, batch: list[Record], limit: int) -> list[Pack]:
+        """Not a closure: pickling one evaluates its annotations, and `Pack` is not imported."""
+        from volcano_ray.train.packing import pack_records
+
+        return list(pack_records(batch, self._tokeniser(), limit))
 
     def _tokeniser(self) -> Tokeniser:
         from volcano_ray.train.packing import Tokeniser
