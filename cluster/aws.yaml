@@ -30,7 +30,7 @@ available_node_types:
     max_workers: 0
     node_config:
       InstanceType: m6i.xlarge
-      ImageId: AMI_ID # Ubuntu with Docker and NVIDIA's driver
+      ImageId: AMI_ID # Ubuntu with Docker, NVIDIA's container toolkit and driver 580 or later
       SecurityGroupIds: [SECURITY_GROUP]
       IamInstanceProfile: {Name: INSTANCE_PROFILE}
       BlockDeviceMappings: &disk

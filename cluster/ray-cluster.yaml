@@ -19,6 +19,7 @@ spec:
             image: REGISTRY/volcano-ray:0.1.0
             env:
               - {name: VOLCANO_RAY_MAX_GPUS, value: "8"} # what the workers below come to
+              - {name: NVIDIA_VISIBLE_DEVICES, value: void} # or on a GPU node it would take them all
             resources:
               limits: {cpu: "4", memory: 16Gi}
             volumeMounts:

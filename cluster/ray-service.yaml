@@ -29,11 +29,13 @@ spec:
           containers:
             - name: head
               image: REGISTRY/volcano-ray:0.1.0
-              env: &environment
-                - {name: VOLCANO_RAY_MAX_GPUS, value: "8"} # what the workers below come to
-                - name: VOLCANO_RAY_API_KEY
+              env:
+                - &most {name: VOLCANO_RAY_MAX_GPUS, value: "8"} # what the workers below come to
+                - &key
+                  name: VOLCANO_RAY_API_KEY
                   valueFrom:
                     secretKeyRef: {name: volcano-ray-api, key: key}
+                - {name: NVIDIA_VISIBLE_DEVICES, value: void} # or on a GPU node it would take them all
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts: &mounts
@@ -55,7 +57,7 @@ spec:
             containers:
               - name: worker
                 image: REGISTRY/volcano-ray:0.1.0
-                env: *environment
+                env: [*most, *key]
                 resources:
                   limits: {cpu: "7", memory: 48Gi, nvidia.com/gpu: "1"}
                 volumeMounts: *mounts
