@@ -36,7 +36,7 @@ class Decoder:
         width, size = shape.width, shape.head_size
 
         def take(name: str, *dimensions: int) -> Tensor:
-            return weights.take(f"{name}.weight", *dimensions).to(device, dtype, copy=True)
+            return weights.take(f"{name}.weight", *dimensions).to(device, dtype)
 
         def layer(name: str) -> Layer:
             queries = take(f"{name}.self_attn.q_proj", shape.heads * size, width)

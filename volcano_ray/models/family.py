@@ -75,9 +75,7 @@ class Family(ABC):
         with torch.device("meta"):
             module = self.vision_module()
         state = {
-            name: weights.take(name.replace("vision_model.", ""), *empty.shape).to(
-                device, dtype, copy=True
-            )
+            name: weights.take(name.replace("vision_model.", ""), *empty.shape).to(device, dtype)
             for name, empty in module.state_dict().items()
         }
         module.load_state_dict(state, assign=True)

@@ -1,4 +1,4 @@
-"""Tensors by one set of names, whatever format saved them. Files are mapped, never loaded whole."""
+"""Tensors by one set of names, whatever format saved them. No file is loaded whole."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from volcano_ray.errors import InputError
 from volcano_ray.models.repository import WEIGHT_FILES, Repository, read_json
+from volcano_ray.models.tensor_files import open_tensors
 
 _RENAMES = [
     (re.compile(pattern), name)
@@ -57,15 +56,15 @@ class Weights:
 
     @classmethod
     def of_file(cls, path: Path) -> Weights:
-        return cls(str(path), _open(path))
+        return cls(str(path), open_tensors(path))
 
     @classmethod
     def of_repository(cls, repository: Repository) -> Weights:
         first = repository.require(*WEIGHT_FILES)
         if first.suffix != ".json":
-            return cls(repository.name, _open(first))
+            return cls(repository.name, open_tensors(first))
         shards = sorted(set(read_json(first).get("weight_map", {}).values()))
-        tensors = [_open(repository.require(shard)) for shard in shards]
+        tensors = [open_tensors(repository.require(shard)) for shard in shards]
         return cls(repository.name, {name: read for t in tensors for name, read in t.items()})
 
     def has(self, prefix: str) -> bool:
@@ -138,24 +137,6 @@ def _filled(stored: Stored) -> Tensor:
             f"the tensor {stored.name} is empty: it was saved under ZeRO-3 without being gathered"
         )
     return tensor
-
-
-def _open(path: Path) -> dict[str, Callable[[], Tensor]]:
-    try:
-        if path.suffix == ".safetensors":
-            names = safe_open(path, "pt").keys()
-            return {name: partial(_read_safetensor, path, name) for name in names}
-        pickled = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        return {name: tensor.detach for name, tensor in pickled.items()}
-    except Exception as error:  # both readers raise their own types on a damaged file
-        cause = "it holds more than tensors" if "weights_only" in str(error) else error
-        raise InputError(f"cannot read the weights in {path}: {cause}") from error
-
-
-def _read_safetensor(path: Path, name: str) -> Tensor:
-    # Opened for each tensor, so that its pages leave memory with it.
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
 
 
 def _some(names: Iterable[str], shown: int = 5) -> str:
