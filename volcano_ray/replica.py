@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import gc
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -118,12 +120,24 @@ def load_for_good(settings: ModelSettings) -> Replica:
     Python's collector would walk all of torch and transformers again and again: two seconds of
     the start and the exit, and pauses in between.
     """
+    atexit.register(_mute_leak_reports)  # before the libraries' handlers, so it runs after them
     gc.disable()
     try:
         return Replica(**asdict(settings))
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _mute_leak_reports() -> None:
+    """Triton's C++ lists frozen objects as leaks once Python has ended, and has no switch for it.
+
+    Python's own messages still get out, through a copy of the descriptor.
+    """
+    if "triton" in sys.modules and sys.stderr is sys.__stderr__ and sys.stderr:
+        sys.stderr.flush()
+        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, closefd=False)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 @dataclass
