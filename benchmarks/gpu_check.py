@@ -33,7 +33,7 @@ from transformers_peer import TransformersPeer
 from workloads import Workload
 
 from volcano_ray.chat import Blend, Completion, Conversation, Request, Sampling, Token, Turn
-from volcano_ray.engine import hardware
+from volcano_ray.engine import cuda_faults, hardware
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.loading import build_engine
 from volcano_ray.images import load_image
@@ -220,8 +220,8 @@ def main() -> int:
     )
     parser.add_argument("--out", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch finds no CUDA device: try --device cpu --shape tiny --photos 2")
+    if arguments.device == "cuda" and (fault := cuda_faults.device_fault()):
+        parser.error(f"{fault}. With no GPU, try --device cpu --shape tiny --photos 2")
     deadline = time.monotonic() + _TIME_LIMIT
     torch.backends.cudnn.allow_tf32 = False  # the tower's convolution, in the float32 check
     device = hardware.choose_device(arguments.device)

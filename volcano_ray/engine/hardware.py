@@ -8,6 +8,7 @@ import platform
 
 import torch
 
+from volcano_ray.engine import cuda_faults
 from volcano_ray.engine.scheduler import Limits
 from volcano_ray.errors import InputError
 from volcano_ray.models.shape import DecoderShape
@@ -36,11 +37,22 @@ VISION_BATCH = {"cpu": 1, "cuda": 16}
 
 
 def choose_device(asked: Device) -> torch.device:
-    if asked == "cuda" and not torch.cuda.is_available():
-        raise InputError("torch finds no CUDA device: install its CUDA build, or use --device cpu")
-    if asked != "cpu" and torch.cuda.is_available():
+    if asked == "cpu":
+        return torch.device("cpu")
+    fault = cuda_faults.device_fault()
+    if not fault:
         return torch.device("cuda", torch.cuda.current_device())
+    if asked == "cuda":
+        raise unusable_gpu(fault)
+    if torch.cuda.is_initialized() or cuda_faults.is_gpu_expected():
+        logging.getLogger(__name__).warning("Using the CPU, as the GPU cannot be used: %s.", fault)
     return torch.device("cpu")
+
+
+def unusable_gpu(fault: str) -> InputError:
+    return InputError(
+        f"the GPU of {platform.node()} cannot be used: {fault}. --device cpu runs without it."
+    )
 
 
 def choose_dtype(asked: Dtype, device: torch.device) -> Dtype:

@@ -51,10 +51,13 @@ def follow(assignment: Assignment, workers: Workers) -> Iterator[list[dict[str, 
     from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
+    from volcano_ray.train.gpu_backend import GpuConfig
+
     filesystem, path = storage.resolve(assignment.out)
     on_gpus = "GPU" in workers.resources
     trainer = TorchTrainer(
         lambda: assignment(),
+        torch_config=GpuConfig(events=assignment.events) if on_gpus else None,
         scaling_config=ScalingConfig(
             num_workers=workers.number, use_gpu=on_gpus, resources_per_worker=workers.resources
         ),
