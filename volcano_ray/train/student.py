@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -74,6 +74,10 @@ class Student(nn.Module):
         return functional.cross_entropy(self.head(states[rows]).float(), tokens, reduction="sum")
 
 
+def _fill(parameter: nn.Parameter, weights: Weights, name: str) -> None:
+    parameter.copy_(weights.take(name, *parameter.shape))
+
+
 def load_student(
     family: Family,
     weights: Weights,
@@ -81,18 +85,18 @@ def load_student(
     device: torch.device,
     dtype: torch.dtype,
     building: Callable[[], AbstractContextManager[Any]] | None = None,
-    whole: Callable[[nn.Parameter], AbstractContextManager[Any]] = nullcontext,
+    fill: Callable[[nn.Parameter, Weights, str], None] = _fill,
 ) -> tuple[Student, Tower]:
-    """Under ZeRO, `building` shards each parameter as it is made and `whole` gathers one."""
+    """Under ZeRO, `building` shards each parameter as it is made and `fill` sets all its shards."""
     vision = family.load_vision(weights, device, dtype)
     is_tied = family.shape.tied_head
     if is_tied:
         weights.discard(lambda name: name == "head.weight")
     with building() if building else torch.device(device):
         student = Student(family, dtype, is_tied)
-    for name, parameter in student.named_parameters():
-        with whole(parameter), torch.no_grad():
-            parameter.copy_(weights.take(name, *parameter.shape))
+    with torch.no_grad():
+        for name, parameter in student.named_parameters():
+            fill(parameter, weights, name)
     weights.check_all_taken()
     if recipe.lora:
         from peft import LoraConfig, inject_adapter_in_model

@@ -10,6 +10,7 @@ from volcano_ray.batch.worker import physical_threads
 from volcano_ray.errors import InputError, SampleError, VolcanoError
 from volcano_ray.train.feed import Feed
 from volcano_ray.train.recipe import Recipe
+from volcano_ray.train.shards import local_shard
 
 if TYPE_CHECKING:
     from ray import ObjectRef
@@ -70,7 +71,7 @@ class Assignment:
         )
         history: list[dict[str, Any]] = []
         if saved := ray.train.get_checkpoint():
-            with saved.as_directory() as folder:
+            with local_shard(saved.filesystem, saved.path, rank) as folder:
                 state = student.restore(folder)
             if state["usable"] != self.usable:
                 raise InputError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import deepspeed
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from transformers import get_cosine_schedule_with_warmup
 
 from volcano_ray.errors import VolcanoError
@@ -36,7 +36,7 @@ class ShardedStudent:
         student, self._tower = load_student(
             *(family, weights, recipe, device, dtype),
             building=partial(deepspeed.zero.Init, config_dict_or_path=config, dtype=dtype),
-            whole=partial(deepspeed.zero.GatheredParameters, modifier_rank=0),
+            fill=_fill_from_first,
         )
         optimiser = optimiser_for(student, recipe)
         # Rounded down: the first step of a warm-up learns nothing, and may be the only one.
@@ -108,6 +108,22 @@ class ShardedStudent:
         shared = torch.as_tensor(value, dtype=torch.float64, device=self._device)
         distributed.all_reduce(shared, how)
         return shared.item()
+
+
+def _fill_from_first(parameter: nn.Parameter, weights: Weights, name: str) -> None:
+    """Only the first worker reads. Its error is raised on all, or they would wait for it."""
+    failure: list[VolcanoError | None] = [None]
+    with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+        if distributed.get_rank() == 0:
+            try:
+                parameter.copy_(weights.take(name, *parameter.shape))
+            except VolcanoError as error:
+                failure = [error]
+        else:
+            weights.discard(lambda other: other == name)
+    distributed.broadcast_object_list(failure)
+    if failure[0]:
+        raise failure[0]
 
 
 def _config(
