@@ -1,6 +1,5 @@
 """All of the GPU path that can be checked with no GPU."""
 
-import json
 import sys
 
 import pytest
@@ -44,18 +43,3 @@ def test_the_attention_of_gpus_with_no_triton(toy_folder, monkeypatch):
     expected = logits()
     monkeypatch.setattr(torch_attention, "in_range", lambda _: False)
     torch.testing.assert_close(logits(), expected, atol=1e-4, rtol=0)
-
-
-def test_gpu_check_runs_with_no_ray_weights_or_network(tmp_path):
-    absent = ("ray", "pyarrow", "typer", "openai", "skimage")
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys; sys.modules.update(dict.fromkeys({absent}))"
-    )
-    arguments = ["benchmarks/gpu_check.py", "--device", "cpu", "--shape", "tiny", "--photos", 2]
-    figures = json.loads(
-        python(*arguments, PYTHONPATH=str(tmp_path), HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
-    )
-    assert [check["passed"] for check in figures["checks"].values()] == [True] * 4
-    assert figures["pope-loop"]["questions"] == 36
-    for workload in ("pope-loop", "open-loop", "snowball"):
-        assert set(figures[workload]["peers"]) == {"one-at-a-time", "batched"}

@@ -12,10 +12,14 @@ ROOT = Path(__file__).resolve().parents[2]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
+def lacking(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
 def shared(name):
     path = ROOT.parent / "shared" / "data" / name
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs ../shared/data/{name}")
+        lacking(f"../shared/data/{name}")
     return path
 
 

@@ -1,4 +1,4 @@
-"""Run by test_gpu_path.py in processes of their own, since Triton reads its mode on import."""
+"""Run by the tests in processes of their own, since Triton reads its mode on import."""
 
 import asyncio
 import sys
