@@ -113,7 +113,8 @@ def rows_written(out):
 
 
 def echo(body, _):
-    return body["messages"][-1]["content"][-1]["text"]
+    content = body["messages"][-1]["content"]
+    return content if isinstance(content, str) else content[-1]["text"]
 
 
 def test_embedded_images_of_several_chunks_reach_their_rows(head, tmp_path):

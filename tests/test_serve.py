@@ -7,6 +7,7 @@ import stat
 import tempfile
 import time
 from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 
 import openai
@@ -236,6 +237,17 @@ def test_only_allowed_hosts_are_fetched_and_no_file_is_read(service, hostile, ph
         with pytest.raises(openai.BadRequestError, match="fetches only from"):
             ask(url)
     assert other.paths == []
+
+
+def test_a_private_ray_listens_only_on_loopback(service):
+    processes = psutil.Process(service.process.pid).children(recursive=True)
+    addresses = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            listening = (c for c in process.net_connections() if c.status == psutil.CONN_LISTEN)
+            addresses |= {(each.laddr.ip, process.name()) for each in listening}
+    assert len(addresses) > 4
+    assert {each for each in addresses if not ip_address(each[0]).is_loopback} == set()
 
 
 def test_with_no_key_only_this_machine_may_call(service, alone):

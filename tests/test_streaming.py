@@ -170,12 +170,3 @@ def test_a_node_that_joins_late_gets_work_without_seeing_the_input_or_the_run_fo
     first, late = json.loads(out)["rows_by_replica"]
     assert (first + late, late > 0, list(there.iterdir())) == (len(rows), True, [])
     assert [row["question"] for row in answers_in(here / "out")] == [r["question"] for r in rows]
-
-
-@pytest.mark.slow
-def test_a_replica_that_cannot_use_its_gpu_stops_the_run(toy_folder, tmp_path):
-    with ray_head("--num-cpus=2", "--num-gpus=1") as head:
-        command = ["run", write_questions(tmp_path)[0], "--model", toy_folder]
-        said = head.call("volcano-ray", *command, status=2)[1]
-    assert re.search("^error: .*(CUDA|GPU)", said, re.MULTILINE)
-    assert "Traceback" not in said

@@ -100,7 +100,7 @@ class Pool:
         )
         answered = blocks.map_batches(
             worker,
-            batch_size=None,
+            batch_size=1,  # a packed block. With a GPU, Ray Data refuses None
             batch_format="pyarrow",
             fn_constructor_args=(orders, *arguments),
             compute=ActorPoolStrategy(

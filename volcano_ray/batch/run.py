@@ -1,5 +1,7 @@
 """A resumable run: from questions to a folder with every answer and a summary."""
 
+import os
+import socket
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -128,7 +130,8 @@ def _answer(
     account: Account,
 ) -> None:
     reader = Reader(source, backlog, None if head.end else head)
-    destination = Destination(folder.location, manifest["invocation"], backlog.seconds)
+    driver = socket.gethostname(), os.getpid()
+    destination = Destination(folder.location, manifest["invocation"], backlog.seconds, driver)
 
     def reports() -> Iterator[Report]:
         if plan.may_do_without_ray and reader.whole:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import socket
 import time
 import uuid
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
+
+import psutil
 
 from volcano_ray.batch.blocks import Block, Label
 from volcano_ray.errors import VolcanoError
@@ -24,6 +27,15 @@ class Destination(NamedTuple):
     location: str
     invocation: str  # in the folder's manifest, by which a worker knows that it sees this folder
     earlier_seconds: float
+    driver: tuple[str, int]  # its host and process
+
+    def is_open(self) -> bool:
+        """Not on a node that lacks the folder, nor once the driver that locked it has gone."""
+        host, process = self.driver
+        if host == socket.gethostname() and not psutil.pid_exists(process):
+            return False
+        manifest = json.loads(RunFolder(self.location).read(MANIFEST) or "{}")
+        return manifest.get("invocation") == self.invocation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +64,6 @@ class Saver:
         self._started: float | None = None
         self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
         logging.getLogger("volcano_ray").addHandler(QueueHandler(self._log))
-        self._folder = None
-        with suppress(VolcanoError, ValueError):  # only the driver has to see the run folder
-            folder = RunFolder(destination.location)
-            if json.loads(folder.read(MANIFEST) or "").get("invocation") == destination.invocation:
-                self._folder = folder
 
     async def report(
         self, block: Block, answering: Answering, replica: Loaded, name_of: Callable[[], str]
@@ -87,8 +94,8 @@ class Saver:
         )
 
     def _saves(self, name: str, part: bytes) -> bool:
-        with suppress(VolcanoError):  # the driver tries, and names the cause if it fails too
-            if self._folder:
-                self._folder.write(name, [part])
+        with suppress(VolcanoError, ValueError):  # the driver tries, and names the cause
+            if self._destination.is_open():
+                RunFolder(self._destination.location).write(name, [part])
                 return True
         return False

@@ -23,6 +23,7 @@ from volcano_ray.methods import METHODS
 from volcano_ray.sample import Sample
 from volcano_ray.serve.gate import Gate, read_body
 from volcano_ray.serve.images import read_images
+from volcano_ray.serve.loopback import keep_port_local
 from volcano_ray.serve.model import Asked
 from volcano_ray.serve.protocol import RETRY_SECONDS, ApiError, ChatRequest
 from volcano_ray.serve.replies import Part
@@ -39,6 +40,7 @@ class Api:
         settings: ServeSettings,
         gate: Gate,
     ) -> None:
+        keep_port_local()
         self._model, self._served, self._defaults = model, served, defaults
         self._settings, self._gate = settings, gate
         self._name, self._started = serve.get_replica_context().app_name, int(time.time())

@@ -14,6 +14,7 @@ from volcano_ray.errors import InputError, SampleError, TooLong, VolcanoError
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.sample import Outcome, Sample
+from volcano_ray.serve.loopback import keep_port_local
 from volcano_ray.serve.metrics import Metrics
 from volcano_ray.serve.protocol import ApiError
 from volcano_ray.serve.replies import Part, Replies
@@ -42,6 +43,7 @@ class Model:
     """Errors are returned, since Ray would wrap a raised one in its traceback."""
 
     def __init__(self, model: ModelSettings, keys: Keys, paths: SharedPaths, blocks: int) -> None:
+        keep_port_local()
         paths.check_here()
         self._replica, self._name = load_replica(model, keys), uuid.uuid4().hex
         self._engine = cast("Engine", self._replica.generator)

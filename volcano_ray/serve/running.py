@@ -62,7 +62,7 @@ def serving(
                 serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
                 serve.run(application(pool, settings, key), name=name)
             except (RuntimeError, ray.exceptions.RayError) as error:
-                raise _cause(str(error)) from error
+                raise _cause("\n".join([str(error), *_complaints(name)])) from error
             node = next(n for n in ray.nodes() if "node:__internal_head__" in n["Resources"])
             metrics = _url(node["NodeManagerAddress"], node["MetricsExportPort"])
             yield Service(pool.model, _url(host, port), f"{metrics}/metrics")
@@ -78,6 +78,14 @@ def _check_free(host: str, port: int) -> None:
         socket.create_server((host, port), family=family).close()
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+
+
+def _complaints(name: str) -> list[str]:
+    """Serve's own error only names the deployments that failed."""
+    from ray import serve
+
+    application = serve.status().applications.get(name)
+    return [each.message for each in application.deployments.values()] if application else []
 
 
 def _cause(failure: str) -> VolcanoError:
