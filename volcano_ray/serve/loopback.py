@@ -19,4 +19,4 @@ def keep_port_local() -> None:
         return add_port_to_grpc_server(server, f"{host}:0")
 
     if is_loopback(host := ray.util.get_node_ip_address()):
-        replica.add_port_to_grpc_server = add_local_port  # type: ignore[assignment]
+        replica.add_port_to_grpc_server = add_local_port
