@@ -79,6 +79,10 @@ class Conversation:
         """The last question alone, with every image of the conversation."""
         return replace(self, turns=(Turn("user", self.question, self.images),))
 
+    def without_answers(self) -> Conversation:
+        """All that the user said and showed, and none of the model's earlier answers."""
+        return replace(self, turns=tuple(turn for turn in self.turns if turn.role == "user"))
+
     def with_images(self, change: Callable[[Image], Image | None]) -> Conversation:
         """Replaces each image, or drops it where `change` gives None."""
         turns = (replace(t, images=tuple(filter(None, map(change, t.images)))) for t in self.turns)
@@ -109,7 +113,10 @@ class Token:
 
 @dataclass(frozen=True)
 class Request:
-    """One generation. Every context continues with the same chosen token."""
+    """One generation. Every context continues with the same chosen token.
+
+    With `continuations`, nothing is generated: each is scored as the start of the answer.
+    """
 
     contexts: tuple[Conversation, ...]
     sampling: Sampling
@@ -119,6 +126,7 @@ class Request:
     asked_at: float | None = None  # time.monotonic() of the question; older goes first
     on_token: Callable[[Token], None] | None = None  # called in the caller's event loop
     with_tokens: bool = True  # in the completion; `logprobs` gives them in any case
+    continuations: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -128,6 +136,7 @@ class Completion:
     prompt_tokens: int
     new_tokens: int
     tokens: tuple[Token, ...] = ()  # empty from a remote model
+    scores: tuple[float, ...] = ()  # the log-probability of each of the request's continuations
 
 
 class Generator(Protocol):

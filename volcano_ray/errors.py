@@ -17,6 +17,10 @@ class EmptyReply(SampleError):
     """An endpoint said nothing, as it does when it refuses."""
 
 
+class NoScores(SampleError):
+    """An endpoint gives no log-probabilities, so it cannot score continuations."""
+
+
 class TooLong(SampleError):
     """A prompt does not fit the model's context."""
 

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from volcano_ray.errors import InputError
 from volcano_ray.stage_prompts import StagePrompts
 
-Mode = Literal["direct", "volcano", "rvd", "volcano+rvd", "vcd"]
-DecideRule = Literal["random-order", "both-orders", "none"]
+Mode = Literal["direct", "volcano", "rvd", "volcano+rvd", "vcd", "anchor", "volcano+anchor"]
+DecideRule = Literal["random-order", "scored", "both-orders", "none"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Device = Literal["auto", "cpu", "cuda"]
 Template = Literal["vicuna_v1", "llava_v1", "llava_v0"]
@@ -81,7 +81,7 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class MethodSettings:
-    """With no `mode`, the checkpoint decides: see `Replica.default_mode`."""
+    """With no `mode` or `decide`, the checkpoint chooses: see `models.identity.Defaults`."""
 
     mode: Mode | None = None
     max_new_tokens: int = 1024
@@ -92,7 +92,7 @@ class MethodSettings:
     beta: float = 2.0
     alpha: float | None = None
     max_rounds: int | None = None
-    decide: DecideRule = "random-order"
+    decide: DecideRule | None = None
     prompts: StagePrompts = field(default_factory=StagePrompts)
     noise_step: int = 500
     contrast: float = 1.0

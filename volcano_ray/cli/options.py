@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -78,6 +78,7 @@ _DATA_FLAGS: dict[str, tuple[Any, str]] = {
     "synonyms": (str, "CHAIR: the official synonyms.txt."),
     "settings": (str, "Snowball: some of clean,hallu,fact,irrelevant. Default: all in the data."),
     "question_prompts": (str, "Snowball: formatting, question or both. Default: all in the data."),
+    "wordings": (Literal["held-out", "tuning"], "Memory: which set. Default: held-out."),
 }
 _JUDGE_FLAGS: dict[str, tuple[Any, str]] = {
     "judge_model": (str, "The judge's name. Key: JUDGE_API_KEY, or OPENAI_API_KEY at OpenAI."),

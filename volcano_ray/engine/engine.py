@@ -13,10 +13,11 @@ from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from volcano_ray.chat import Completion, Conversation, Image, Request, Token, before_stop
+from volcano_ray.chat import Completion, Conversation, Image, Request, Sampling, Token, before_stop
+from volcano_ray.engine.continuations import Ids, branches, total
 from volcano_ray.engine.core import Core
 from volcano_ray.engine.job import Pick
-from volcano_ray.engine.orders import Order, Work
+from volcano_ray.engine.orders import Order, Result, Work
 from volcano_ray.engine.runner import Runner
 from volcano_ray.engine.scheduler import Limits
 from volcano_ray.errors import InputError, TooLong
@@ -25,6 +26,7 @@ from volcano_ray.models.prompt import Piece, Prompt
 
 _RECENT_IMAGES = 4  # kept decoded after their last question, for follow-ups
 _MOST_CHARACTERS_PER_TOKEN = 128
+_ONE_STEP = Sampling(max_new_tokens=1, ignore_eos=True, logprobs=0)
 
 
 class Engine:
@@ -49,21 +51,16 @@ class Engine:
         asked_at = time.monotonic() if request.asked_at is None else request.asked_at
         prompts = [await self.prompt(context) for context in request.contexts]
         room = self.family.shape.context - max(len(prompt.keys) for prompt in prompts)
+        if request.continuations:
+            return await self._score(request, prompts, asked_at, room)
         sampling = replace(
             request.sampling,
             max_new_tokens=min(request.sampling.max_new_tokens, room),
             stop=(*request.sampling.stop, *self.family.stops),
         )
         work = Work(tuple(p.keys for p in prompts), sampling, request.blend, request.priority)
-        order = Order(
-            work, prompts, asked_at, request.on_token and self._streamer(request.on_token)
-        )
-        self.core.submit(order)
-        try:
-            picks, finish = await order.result
-        except asyncio.CancelledError:
-            self.core.cancel(order)
-            raise
+        on_pick = request.on_token and self._streamer(request.on_token)
+        picks, finish = await self._result(Order(work, prompts, asked_at, on_pick))
         with_tokens = request.with_tokens or sampling.logprobs is not None
         text = self.family.codec.decode([pick.id for pick in picks])
         if finish == "stop":
@@ -75,6 +72,42 @@ class Engine:
             new_tokens=len(picks),
             tokens=tuple(map(self._token_reader(), picks)) if with_tokens else (),
         )
+
+    async def _score(
+        self, request: Request, prompts: list[Prompt], asked_at: float, room: int
+    ) -> Completion:
+        if not all(request.continuations):
+            raise InputError("a continuation to score cannot be empty")
+        continuations = [tuple(self.family.answer_ids(text)) for text in request.continuations]
+        if (excess := max(map(len, continuations)) - room) > 0:
+            context = self.family.shape.context
+            raise _too_long(f"{context + excess:,} tokens with its continuation", context)
+
+        async def after(prefix: Ids, scored: Ids) -> dict[int, float]:
+            longer = [replace(prompt, keys=prompt.keys + prefix) for prompt in prompts]
+            keys = tuple(prompt.keys for prompt in longer)
+            work = Work(keys, _ONE_STEP, request.blend, request.priority, scored)
+            (pick,), _ = await self._result(Order(work, longer, asked_at, None))
+            return dict(pick.alternatives)
+
+        asked = branches(continuations)
+        found = await asyncio.gather(*map(after, asked, asked.values()))
+        logprobs = dict(zip(asked, found, strict=True))
+        return Completion(
+            text="",
+            finish="stop",
+            prompt_tokens=sum(len(prompt.keys) + len(asked) - 1 for prompt in prompts),
+            new_tokens=0,
+            scores=tuple(total(ids, logprobs) for ids in continuations),
+        )
+
+    async def _result(self, order: Order) -> Result:
+        self.core.submit(order)
+        try:
+            return await order.result
+        except asyncio.CancelledError:
+            self.core.cancel(order)
+            raise
 
     async def prompt(self, chat: Conversation) -> Prompt:
         """The positions that the model is given. A prompt is refused, and never cut, to fit."""

@@ -45,12 +45,18 @@ class Context:
 
 class Job:
     def __init__(
-        self, prompts: Sequence[Prompt], sampling: Sampling, blend: Blend | None, rank: Rank
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        blend: Blend | None,
+        rank: Rank,
+        scored: tuple[int, ...] = (),
     ) -> None:
         self.contexts = [Context(prompt, sampling.max_new_tokens) for prompt in prompts]
         self.sampling = sampling
         self.blend = blend
         self.rank = rank
+        self.scored = scored
         self.picks: list[Pick] = []
         self.draws = random.Random(sampling.seed) if sampling.temperature else None
         is_plain = len(prompts) == 1 and not blend and not self.draws and sampling.logprobs is None

@@ -24,13 +24,14 @@ class Work:
     sampling: Sampling
     blend: Blend | None
     priority: int
+    scored: tuple[int, ...] = ()  # tokens to give as each pick's alternatives
 
     def __hash__(self) -> int:
         return self._hash
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.keys, self.sampling, self.blend, self.priority))
+        return hash((self.keys, self.sampling, self.blend, self.priority, self.scored))
 
 
 class Result(NamedTuple):

@@ -52,14 +52,22 @@ def _pick(logits: Tensor, notes: Tensor | None, jobs: list[Job]) -> list[Pick | 
     if rows := [row for row, job in enumerate(jobs) if job.sampling.logprobs is not None]:
         logprobs = logits[rows].float().log_softmax(-1)
         chosen = logprobs.gather(1, ids[rows, None]).flatten().tolist()
-        top = logprobs.topk(max(jobs[row].sampling.logprobs or 0 for row in rows))
-        for row, logprob, *best in zip(
-            rows, chosen, top.indices.tolist(), top.values.tolist(), strict=True
-        ):
-            alternatives = tuple(zip(*best, strict=True))[: jobs[row].sampling.logprobs]
+        others = _alternatives(logprobs, [jobs[row] for row in rows])
+        for row, logprob, alternatives in zip(rows, chosen, others, strict=True):
             picks[row] = picks[row]._replace(logprob=logprob, alternatives=alternatives)
     overflow = "the model's logits are not finite; in float16, try --dtype bfloat16 or float32"
     return [pick if pick.id >= 0 else FloatingPointError(overflow) for pick in picks]
+
+
+def _alternatives(logprobs: Tensor, jobs: list[Job]) -> list[tuple[tuple[int, float], ...]]:
+    """Of each row: the tokens that its job scores, or else the likeliest."""
+    likeliest = logprobs.topk(max(job.sampling.logprobs or 0 for job in jobs)).indices.tolist()
+    wanted = [
+        job.scored or top[: job.sampling.logprobs] for job, top in zip(jobs, likeliest, strict=True)
+    ]
+    rows = [row for row, ids in enumerate(wanted) for _ in ids]
+    values = iter(logprobs[rows, [id for ids in wanted for id in ids]].tolist())
+    return [tuple((id, next(values)) for id in ids) for ids in wanted]
 
 
 def _draw(logits: Tensor, jobs: list[Job]) -> Tensor:

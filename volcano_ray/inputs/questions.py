@@ -30,6 +30,12 @@ class Questions:
                 questions.add(located, chunk.places[str(sample.id)])
         return questions
 
+    def emptied(self) -> Questions:
+        """For other questions about the same images."""
+        other = Questions(*self.roots)
+        other._spool = self._spool
+        return other
+
     def add(self, sample: Sample, place: str) -> None:
         if isinstance(sample.id, str) and sample.id != sample.id.strip():
             sample = replace(sample, id=sample.id.strip())

@@ -4,10 +4,11 @@ from collections.abc import Awaitable, Callable
 
 from volcano_ray.chat import Answer, Conversation, Generator
 from volcano_ray.errors import InputError
+from volcano_ray.methods.anchor import anchor
 from volcano_ray.methods.direct import direct
 from volcano_ray.methods.rvd import rvd
 from volcano_ray.methods.vcd import vcd
-from volcano_ray.methods.volcano import volcano, volcano_with_rvd
+from volcano_ray.methods.volcano import volcano, volcano_with_anchor, volcano_with_rvd
 from volcano_ray.settings import MethodSettings, Mode
 
 Method = Callable[[Generator, Conversation, MethodSettings], Awaitable[Answer]]
@@ -18,10 +19,15 @@ METHODS: dict[Mode, Method] = {
     "rvd": rvd,
     "volcano+rvd": volcano_with_rvd,
     "vcd": vcd,
+    "anchor": anchor,
+    "volcano+anchor": volcano_with_anchor,
 }
 
+# A run records its mode's version. Raise it when the same settings could give another answer.
+VERSIONS: dict[Mode, int] = dict.fromkeys(METHODS, 1) | {"volcano": 2, "volcano+rvd": 2}
+
 # Their answer is their one generation. Any other method may read its own text before it answers.
-SINGLE_PASS: tuple[Mode, ...] = ("direct", "rvd", "vcd")
+SINGLE_PASS: tuple[Mode, ...] = ("direct", "rvd", "vcd", "anchor")
 
 
 def check_runs_remotely(mode: Mode) -> None:

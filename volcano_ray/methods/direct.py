@@ -1,8 +1,11 @@
 """Plain decoding, and the request that every method builds on."""
 
+from typing import Any
+
 from volcano_ray.chat import (
     Answer,
     Blend,
+    Completion,
     Conversation,
     Generator,
     Request,
@@ -25,6 +28,14 @@ def request(
         seed=derive_seed(settings.seed, contexts[0]) if settings.temperature else 0,
     )
     return Request(contexts, sampling, blend, stage, with_tokens=blend is not None)
+
+
+def weights_trace(completion: Completion) -> dict[str, Any]:
+    """Each token's text, and the weight that the blend gave the residual context."""
+    return {
+        "tokens": [token.text for token in completion.tokens],
+        "alpha": [round(token.note or 0.0, 4) for token in completion.tokens],
+    }
 
 
 async def direct(model: Generator, chat: Conversation, settings: MethodSettings) -> Answer:

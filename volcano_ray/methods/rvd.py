@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from volcano_ray.chat import Answer, Conversation, Generator
-from volcano_ray.methods.direct import request
+from volcano_ray.methods.direct import request, weights_trace
 from volcano_ray.settings import MethodSettings
 
 if TYPE_CHECKING:
@@ -52,8 +52,4 @@ async def rvd(model: Generator, chat: Conversation, settings: MethodSettings) ->
         blind = residual.with_images(lambda _: None)
         asked = request(settings, chat, residual, blind, blend=AdaptiveBlend(settings.beta))
     completion = await model.generate(asked)
-    trace = {
-        "tokens": [token.text for token in completion.tokens],
-        "alpha": [round(token.note or 0.0, 4) for token in completion.tokens],
-    }
-    return Answer(completion.text, trace)
+    return Answer(completion.text, weights_trace(completion))

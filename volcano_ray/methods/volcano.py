@@ -3,6 +3,7 @@
 from typing import Any
 
 from volcano_ray.chat import Answer, Conversation, Generator
+from volcano_ray.methods.anchor import Anchored, anchor
 from volcano_ray.methods.decide import decide
 from volcano_ray.methods.direct import direct, request
 from volcano_ray.methods.rvd import rvd
@@ -17,9 +18,17 @@ async def volcano(model: Generator, chat: Conversation, settings: MethodSettings
 async def volcano_with_rvd(
     model: Generator, chat: Conversation, settings: MethodSettings
 ) -> Answer:
-    """RVD weighs the history; the loop then works on the last question alone."""
+    """RVD weighs the history; the loop then sees the user's side of it."""
     initial = await rvd(model, chat, settings)
-    return await self_revise(model, chat.without_history(), settings, initial)
+    return await self_revise(model, chat.without_answers(), settings, initial)
+
+
+async def volcano_with_anchor(
+    model: Generator, chat: Conversation, settings: MethodSettings
+) -> Answer:
+    """Every stage is anchored, so none forgets the history and none simply believes it."""
+    initial = await anchor(model, chat, settings)
+    return await self_revise(Anchored(model, 0.9), chat, settings, initial)
 
 
 async def self_revise(

@@ -152,7 +152,7 @@ async def _attentions(
 ) -> list[Attention]:
     engine = cast("Engine", replica.generator)
     chat = replace(chat, system=method.system if chat.system is None else chat.system)
-    looping = chat.without_history() if "rvd" in trace["mode"] else chat
+    looping = chat.without_answers() if "rvd" in trace["mode"] else chat
     critique = method.prompts.critique.format(question=chat.question, best=trace["initial"])
     return [
         await attention_of(engine, chat, trace["initial"]),

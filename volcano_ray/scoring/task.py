@@ -32,6 +32,7 @@ class Sources:
     synonyms: str | None = None
     settings: str | None = None
     question_prompts: str | None = None
+    wordings: str | None = None
 
 
 class Verdict(NamedTuple):
