@@ -197,6 +197,19 @@ def test_another_run_is_refused_with_the_difference(head, tmp_path):
     assert answers_in(tmp_path / "out") == before
 
 
+def test_a_run_goes_on_in_the_dtype_that_it_began_in(head, toy_folder, tmp_path):
+    """No CPU would choose float16."""
+    file, _ = write_questions(tmp_path, photos=2, each=1)
+    (tmp_path / "1.png").rename(tmp_path / "away")
+    command = ["run", file, "--model", toy_folder, "--max-new-tokens", 2, "--out", tmp_path / "out"]
+    head.summary(*command, "--dtype", "float16", status=1)
+    (tmp_path / "away").rename(tmp_path / "1.png")
+    said = head.call("volcano-ray", *command, "--dtype", "float32", status=2)[1]
+    assert "--dtype was 'float16' and is now 'float32'" in said
+    summary = head.summary(*command)
+    assert (summary["resumed"], summary["failed"], summary["dtypes"]) == (1, 0, ["float16"])
+
+
 def test_a_refused_key_stops_the_run_and_is_saved_nowhere(head, tmp_path):
     file, _ = write_questions(tmp_path)
     key = "sk-test-0123456789"

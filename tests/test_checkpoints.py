@@ -23,7 +23,7 @@ from volcano_ray.engine.decoder import Decoder
 from volcano_ray.engine.torch_kernels import TorchKernels
 from volcano_ray.models.checkpoint import open_checkpoint
 from volcano_ray.models.families import family_of
-from volcano_ray.models.identity import default_mode, pin
+from volcano_ray.models.identity import Defaults, pin
 from volcano_ray.models.weights import Weights
 
 ASKED = chat(photo(5, (90, 50)), "Is there a dog?", "Yes", "What color?")
@@ -430,11 +430,16 @@ def test_the_golden_token_ids(formats, kind):
     assert not {0, 1, 2, 32000, 32001} & set(typed[1:])
 
 
-def test_the_default_mode_follows_the_checkpoint(toy_folder, tmp_path):
-    assert default_mode(ModelSettings(model="kaist-ai/volcano-13b")) == "volcano+rvd"
-    assert default_mode(ModelSettings(model=str(toy_folder))) == "rvd"
+def test_the_defaults_follow_the_checkpoint(toy_folder, tmp_path):
+    def defaults(model, **settings):
+        return Defaults.of(ModelSettings(model=str(model), **settings))
+
     (tmp_path / "config.json").write_text('{"trained_for_volcano": true}')
-    assert default_mode(ModelSettings(model=str(tmp_path))) == "volcano+rvd"
+    trained, url = Defaults("volcano+anchor", "random-order"), "http://127.0.0.1:1"
+    assert defaults("kaist-ai/volcano-13b") == defaults(tmp_path) == trained
+    assert defaults(toy_folder) == Defaults("anchor", "scored")
+    assert defaults("other", endpoint=url) == Defaults("direct", "scored")
+    assert defaults("kaist-ai/volcano-7b", endpoint=url) == Defaults("direct", "random-order")
 
 
 def test_the_default_model_without_a_gpu(smolvlm):
@@ -453,7 +458,7 @@ def test_only_the_needed_files_are_downloaded_and_only_once(formats, tmp_path, i
     ) as hub:
         script = (
             "from volcano_ray import *; from volcano_ray.models.identity import pin\n"
-            "print(Replica(pin(ModelSettings(), has_gpu=True).model, device='cpu').default_mode)"
+            "print(Replica(pin(ModelSettings(), has_gpu=True).model, device='cpu').defaults.mode)"
         )
         environment = {
             "HF_ENDPOINT": hub.url,
@@ -463,7 +468,7 @@ def test_only_the_needed_files_are_downloaded_and_only_once(formats, tmp_path, i
         done = subprocess.run(
             [sys.executable, "-c", script], env=environment, capture_output=True, text=True
         )
-        assert done.stdout == "volcano+rvd\n", done.stderr
+        assert done.stdout == "volcano+anchor\n", done.stderr
         if is_mirror:  # whose 404s are not cached
             hub.asked = 0
             subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -57,9 +57,9 @@ def test_the_demo_stays_on_this_machine(alone, smolvlm, tmp_path):
     assert set((tmp_path / "log").read_text().splitlines()) == {f"torch at home in {alone.home}"}
     assert {path.name for path in alone.home.iterdir()} <= {"ray", "volcano-ray", ".cache"}
     assert re.search(r"initial .*critique 1 .*revise 1 .*decide 1 .*stop ", out, re.DOTALL)
-    clean, direct, rvd = map(int, re.search(r"accuracy +(\d+)% +(\d+)% +(\d+)%", out).groups())
-    assert clean >= rvd > direct
-    assert len(answers_in(re.search("Run folder: (.*)", err)[1])) == 31
+    clean, direct, rvd, anchor = map(int, re.findall(r"(\d+)%", re.search("accuracy .*", out)[0]))
+    assert min(clean, anchor) >= rvd > direct
+    assert len(answers_in(re.search("Run folder: (.*)", err)[1])) == 41
 
 
 def test_ask_prints_its_trace_and_says_which_mode_it_chose(alone, toy, toy_folder, tmp_path):
@@ -94,7 +94,7 @@ def test_ask_prints_its_trace_and_says_which_mode_it_chose(alone, toy, toy_folde
         "trace": expected.trace,
         "model": str(toy_folder),
     }
-    assert "Mode: rvd" in err
+    assert "Mode: anchor" in err
     assert not re.search(r"\| +ray$", err, re.MULTILINE)
 
 

@@ -113,6 +113,7 @@ def data_flags(name, folder):
         ("mmbench", "direct", 39),
         ("snowball", "volcano", 24),
         ("wpi", "rvd", 6),
+        ("memory", "volcano+anchor", 14),
         ("chair", "rvd", 6),
     ],
 )

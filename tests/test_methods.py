@@ -1,4 +1,5 @@
 import asyncio
+import json
 import math
 from collections import Counter
 
@@ -93,6 +94,41 @@ def test_the_loop(model, settings, answer, decisions, stop, calls):
     assert len(model.requests) == calls
 
 
+class Scoring(Scripted):
+    """Its log-odds for A are `bias`, and `lead` more or less as the revision is A or B."""
+
+    def __init__(self, lead, bias):
+        super().__init__()
+        self.lead, self.bias = lead, bias
+
+    async def generate(self, request):
+        if not request.continuations:
+            return await super().generate(request)
+        for_a = self.bias + self.lead * (1 if "A. v1" in request.contexts[0].question else -1)
+        by_letter = {"A": min(for_a, 0) - 2, "B": min(-for_a, 0) - 2}
+        return Completion(
+            "", "stop", 1, 0, scores=[by_letter[c[-1]] for c in request.continuations]
+        )
+
+
+@pytest.mark.parametrize("bias", [0, 6, -6])
+@pytest.mark.parametrize(("lead", "answer"), [(3, "v1"), (0.1, "v0"), (-3, "v0")])
+def test_a_scored_revision_must_win_clearly_whichever_letter_the_model_likes(lead, bias, answer):
+    got = Scoring(lead, bias).run(decide="scored", max_rounds=1)
+    assert got.text == answer
+    assert [(v["revision_is"], v["log_odds"]) for v in got.trace["rounds"][0]["votes"]] == [
+        ("A", pytest.approx(lead + bias)),
+        ("B", pytest.approx(lead - bias)),
+    ]
+
+
+@pytest.mark.parametrize(("lead", "bias", "answer"), [(math.inf, 0, "v1"), (0, math.inf, "v0")])
+def test_where_one_letter_has_no_score_the_revision_must_win_both_orders(lead, bias, answer):
+    got = Scoring(lead, bias).run(decide="scored", max_rounds=1)
+    assert got.text == answer
+    assert "Infinity" not in json.dumps(got.trace)
+
+
 def test_the_order_of_options_is_random_and_repeatable():
     def orders(seed=0, image=IMAGE):
         traces = (Scripted().run(chat(image, f"Q{n}?"), seed=seed).trace for n in range(40))
@@ -139,7 +175,13 @@ def test_which_contexts_each_mode_runs():
     assert all(each.turns[:2] == full.turns[:2] for (each,) in contexts(full, "volcano"))
     first, *later = contexts(full, "volcano+rvd")
     assert len(first) == 3
-    assert [(len(each.turns), each.images) for (each,) in later] == [(1, (IMAGE,))] * 9
+    assert [each.turns[:-1] for (each,) in later] == [full.turns[:1]] * 9
+    assert contexts(alone, "anchor") == [(alone,)]
+    pairs = contexts(full, "volcano+anchor")
+    assert pairs[:1] == contexts(full, "anchor")
+    assert [(a.turns[:-1], b.turns[:-1]) for a, b in pairs] == [
+        (full.turns[:2], full.turns[:1])
+    ] * 10
 
 
 def test_the_divergence_is_in_nats_and_by_row():

@@ -126,7 +126,8 @@ def test_the_original_format_exports_to_one_that_both_load(
         asked.images, "What color?", history=history, system=system, mode="direct", max_new_tokens=5
     )
     theirs = model.generate(**given, max_new_tokens=5)[0, -5:]
-    assert (ours.text, replica.default_mode) == (processor.decode(theirs).strip(), "volcano+rvd")
+    assert ours.text == processor.decode(theirs).strip()
+    assert replica.defaults.mode == "volcano+anchor"
 
 
 def test_a_lora_is_exported_merged(llava_folder, tmp_path):
@@ -152,7 +153,7 @@ def test_a_lora_is_exported_merged(llava_folder, tmp_path):
     plain.model = AutoModelForImageTextToText.from_pretrained(tmp_path)
     assert abs(after - before) > 0.01
     assert training.mean_loss(plain, cases).item() == pytest.approx(after, abs=1e-4)
-    assert Replica(tmp_path, device="cpu").default_mode == "rvd"
+    assert Replica(tmp_path, device="cpu").defaults.mode == "anchor"
 
 
 def test_an_answer_that_holds_control_text_is_learnt_as_text(llava_folder, tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from tests.support.engines import (
     small_engine,
 )
 from tests.support.oracle import SmolVlmOracle
-from volcano_ray import Conversation, Image, MethodSettings, Replica, Turn
+from volcano_ray import Conversation, Image, MethodSettings, Replica, Turn, VolcanoError
 from volcano_ray.chat import Request, Sampling
 from volcano_ray.engine.linear import packed_linear
 from volcano_ray.inputs import built_in
@@ -150,6 +151,31 @@ def test_the_rvd_mode_is_the_naive_three_passes(pair, setting):
     assert ids == blended.argmax(1).tolist()
     assert answer.trace["alpha"] == pytest.approx(alphas, abs=2e-4)
     assert "".join(answer.trace["tokens"]).strip() == answer.text
+
+
+def test_the_anchor_mode_is_the_naive_two_passes(pair):
+    replica, oracle = pair
+    full, ids = chat(CAT, *HISTORY, "What animal is in the image?"), []
+    settings = MethodSettings(mode="anchor", max_new_tokens=6)
+    answer = asyncio.run(replica.answer(full, settings, on_token=lambda _, t: ids.append(t.id)))
+    mixed, alphas = oracle.anchor(full, Conversation((full.turns[0], full.turns[2])), ids)
+    assert ids == mixed.argmax(1).tolist()
+    assert answer.trace["alpha"] == pytest.approx(alphas, abs=2e-4)
+
+
+def test_continuations_get_transformers_log_probabilities(pair):
+    replica, oracle = pair
+    engine, asked = replica.generator, chat(CAT, "Is there a dog?")
+    texts = "Yes", "No", "No, there is a cat.", "No, there is none.", "Yes"
+    (done,) = complete(engine, replace(fixed(1, asked), continuations=texts))
+    for text, score in zip(texts, done.scores, strict=True):
+        ids = engine.family.answer_ids(text)
+        expected = oracle.logits(asked, ids).log_softmax(1)[range(len(ids)), ids].sum()
+        assert score == pytest.approx(expected.item(), abs=2e-3)
+    assert (done.text, done.new_tokens) == ("", 0)
+    for text, cause in (("", "empty"), ("dog " * 9000, "too long")):
+        with pytest.raises(VolcanoError, match=cause):
+            complete(engine, replace(fixed(1, asked), continuations=(text,)))
 
 
 def test_tiles_get_transformers_ids_and_pixels(smolvlm_oracle):

@@ -1,9 +1,11 @@
 import asyncio
 import base64
 import json
+import math
 import threading
 import time
 import traceback
+from dataclasses import replace
 
 import pytest
 
@@ -33,7 +35,8 @@ def remote(server, **settings):
 def test_the_loop_runs_on_an_endpoint():
     with serving_chat(lambda _, n: ["No", "Look again.", "Yes", "Yes"][n - 1]) as server:
         replica = Replica("m", endpoint=server.url)
-        answer = replica.ask(photo(0), "A dog?", mode="volcano", max_rounds=1, system="Be brief.")
+        settings = {"max_rounds": 1, "decide": "random-order", "system": "Be brief."}
+        answer = replica.ask(photo(0), "A dog?", mode="volcano", **settings)
     assert (answer.text, answer.trace["initial"]) == ("Yes", "No")
     assert answer.trace["usage"] == {"calls": 4, "prompt_tokens": 28, "new_tokens": 8}
     assert server.keys == {f"Bearer {KEY}"}
@@ -127,7 +130,7 @@ def test_a_model_that_thinks_up_to_its_cap_is_paid_once():
         assert len(server.requests) == 1
 
 
-@pytest.mark.parametrize("mode", ["rvd", "volcano+rvd", "vcd"])
+@pytest.mark.parametrize("mode", ["rvd", "anchor", "volcano+rvd", "volcano+anchor", "vcd"])
 def test_modes_that_need_logits_refuse(mode):
     with serving_chat(lambda *_: "Yes") as server, pytest.raises(InputError, match="blends logits"):
         asyncio.run(
@@ -140,3 +143,46 @@ def test_a_secret_in_the_url_is_refused_and_not_repeated(url):
     with pytest.raises(InputError, match="ENDPOINT_API_KEY") as caught:
         ModelSettings(model="m", endpoint=url)
     assert "secret" not in str(caught.value)
+
+
+def with_logprobs(*steps):
+    """Each step maps its tokens to their chances, and the first is the one that was taken."""
+
+    def entry(token, chance):
+        return {"token": token, "logprob": math.log(chance), "bytes": None}
+
+    tops = [[entry(*each) for each in step.items()] for step in steps]
+    choice = {"message": {"content": "".join(top[0]["token"] for top in tops)}}
+    choice["logprobs"] = {"content": [top[0] | {"top_logprobs": top} for top in tops]}
+    return 200, json.dumps({"choices": [choice]})
+
+
+def test_an_endpoint_scores_what_it_shows_along_its_reply():
+    reply = with_logprobs(
+        {"Answer": 0.5, "B": 0.25, " B": 0.125}, {":": 0.8}, {" A": 0.5, " B": 0.25}, {"\n": 0.9}
+    )
+    asked = replace(ASKED, continuations=("A", "B", "Answer: A", "Answer: B"))
+    with serving_chat(lambda *_: reply) as server:
+        (done,) = complete(remote(server), asked)
+    assert list(map(math.exp, done.scores)) == pytest.approx([0, 0.375, 0.2, 0.1])
+    assert server.requests[0]["logprobs"]
+
+
+@pytest.mark.parametrize("status", [None, 400, 403])
+def test_decide_asks_both_orders_of_an_endpoint_that_gives_no_logprobs(status):
+    def respond(body, _):
+        text = body["messages"][0]["content"]
+        if status and "logprobs" in body:
+            return status, json.dumps({"error": {"message": "logprobs are not supported"}})
+        if "\nA. " in text:
+            return "A" if "\nA. Yes" in text else "B"
+        return "Yes" if text.startswith("Adjust") else "No"
+
+    with serving_chat(respond) as server:
+        replica = Replica("m", endpoint=server.url)
+        for question in ("A dog?", "A cat?"):
+            server.requests.clear()
+            answer = replica.ask(None, question, mode="volcano", max_rounds=1)
+            assert answer.text == "Yes"
+            assert [vote["reply"] for vote in answer.trace["rounds"][0]["votes"]] == ["A", "B"]
+    assert not any("logprobs" in body for body in server.requests)

@@ -353,7 +353,7 @@ def test_a_batch_job_uses_the_live_replica(service, alone, hostile, tmp_path):
 
 def test_the_page_shows_modes_side_by_side_and_as_text(service, hostile, tmp_path):
     (tmp_path / "a.png").write_bytes(photo(2).data)
-    answers = {mode: expected(hostile, mode) for mode in ("direct", "volcano", "rvd")}
+    answers = {mode: expected(hostile, mode) for mode in ("direct", "anchor", "volcano")}
     with opened(service.url) as page:
         page.set_input_files("input[type=file]", tmp_path / "a.png")
         chosen = page.wait_for_selector(".drop img").get_attribute("src")
@@ -370,9 +370,9 @@ def test_the_page_shows_modes_side_by_side_and_as_text(service, hostile, tmp_pat
             assert cards.nth(at).locator(".final").text_content() == answers[mode].text
         assert "<script>" in cards.first.inner_text()
         assert {"critique", "revision", "decision"} <= {
-            t.split()[0] for t in cards.nth(1).locator("dt").all_inner_texts()
+            t.split()[0] for t in cards.nth(2).locator("dt").all_inner_texts()
         }
-        titles = cards.nth(2).locator(".token").evaluate_all("all => all.map(each => each.title)")
+        titles = cards.nth(1).locator(".token").evaluate_all("all => all.map(each => each.title)")
         assert [float(title.split()[1]) for title in titles] == pytest.approx(
-            answers["rvd"].trace["alpha"], abs=0.006
+            answers["anchor"].trace["alpha"], abs=0.006
         )

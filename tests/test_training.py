@@ -91,6 +91,11 @@ def test_two_workers_on_two_nodes_match_one_process(cluster, llava_folder, tmp_p
         "--epochs was 3 and is now 4"
         in cluster.call("volcano-ray", *asked, "--epochs", 4, status=2)[1]
     )
+    (tmp_path / "0.png").write_bytes((tmp_path / "1.png").read_bytes())
+    assert "the images has changed" in cluster.call("volcano-ray", *asked, status=2)[1]
+    for image in tmp_path.glob("*.png"):
+        image.rename(image.with_suffix(".jpg"))
+    assert cluster.summary(*asked, status=1) == summary
     other = ["run", tmp_path, "--question", "Why?", "--model", llava_folder, "--out", out]
     assert "is not a run folder" in cluster.call("volcano-ray", *other, status=2)[1]
 

@@ -16,7 +16,7 @@ from volcano_ray.scoring import CASES_FILE
 
 LOOP_PHOTO, LOOP_QUESTION = "coffee", "What is next to the cup?"
 # Each setting's mode, and whether the false history comes first.
-SETTINGS = {"no history": ("direct", False), "direct": ("direct", True), "rvd": ("rvd", True)}
+SETTINGS = {"no history": ("direct", False)} | {m: (m, True) for m in ("direct", "rvd", "anchor")}
 
 
 def questions() -> Questions:
@@ -49,4 +49,4 @@ def score(
         cases.append({"id": sample.id, "groups": [setting], "right": right[setting][-1:]})
     folder.write(CASES_FILE, map(json_line, cases))
     groups = {setting: {"accuracy": fmean(each)} for setting, each in right.items()}
-    return {"metrics": groups["rvd"], "groups": groups, "official": None, "variant": "rvd"}
+    return {"metrics": groups["anchor"], "groups": groups, "official": None, "variant": "anchor"}

@@ -4,20 +4,24 @@ import asyncio
 import base64
 import io
 import logging
+import math
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import openai
 
-from volcano_ray.chat import Completion, Conversation, Image, Request
+from volcano_ray.chat import Completion, Conversation, Finish, Image, Request, Sampling
 from volcano_ray.credentials import Credentials, Role
-from volcano_ray.errors import EmptyReply, InputError, SampleError, VolcanoError
+from volcano_ray.errors import EmptyReply, InputError, NoScores, SampleError, VolcanoError
 from volcano_ray.images import decode
 from volcano_ray.settings import ModelSettings
 
 MAX_IMAGE_SIDE = 2048
 _TRIES_WHEN_EMPTY = 3
+_ALTERNATIVES = 5  # some servers give no more
+_REFUSALS = (400, 403, 422, 501)
 _SAMPLING, _NOT_SUPPORTED = {"temperature", "top_p"}, ("unsupported_parameter", "unsupported_value")
 
 
@@ -46,7 +50,7 @@ class RemoteModel:
         self._threads = ThreadPoolExecutor(settings.concurrency, "endpoint")
         self._data_url = lru_cache(maxsize=2 * settings.concurrency)(_data_url)
         self._cap_parameter = "max_tokens"
-        self._takes_sampling = True
+        self._takes_sampling = self._gives_scores = True
         self._fault: VolcanoError | None = None
 
     async def generate(self, request: Request) -> Completion:
@@ -54,7 +58,20 @@ class RemoteModel:
             raise InputError("an endpoint gives no logits to blend")
         if request.sampling.stop or request.sampling.logprobs is not None:
             raise InputError("`stop` and `logprobs` are for a local model")
-        return await asyncio.wrap_future(self._threads.submit(self._complete, request))
+        work = self._score if request.continuations else self._complete
+        return await asyncio.wrap_future(self._threads.submit(work, request))
+
+    def _score(self, request: Request) -> Completion:
+        """Sees only the likeliest tokens along the greedy reply. The rest get minus infinity."""
+        if not self._gives_scores:
+            raise NoScores("the endpoint gives no log-probabilities")
+        greedy = Sampling(max_new_tokens=max(map(len, request.continuations)))
+        reply = self._call(replace(request, sampling=greedy))
+        choices = getattr(reply, "choices", None)
+        if not (choices and choices[0].logprobs and (steps := choices[0].logprobs.content)):
+            self._gives_scores = not (choices and choices[0].message.content)
+            raise NoScores("the endpoint gave no log-probabilities")
+        return Completion("", "stop", *_usage(reply), scores=_scores(steps, request.continuations))
 
     def _complete(self, request: Request) -> Completion:
         for _ in range(_TRIES_WHEN_EMPTY):
@@ -62,13 +79,8 @@ class RemoteModel:
             choices = getattr(reply, "choices", None)
             message = choices[0].message if choices else None
             if message and message.content and message.content.strip():
-                usage = reply.usage
-                return Completion(
-                    text=message.content.strip(),
-                    finish="length" if reply.choices[0].finish_reason == "length" else "stop",
-                    prompt_tokens=(usage and usage.prompt_tokens) or 0,
-                    new_tokens=(usage and usage.completion_tokens) or 0,
-                )
+                finish: Finish = "length" if reply.choices[0].finish_reason == "length" else "stop"
+                return Completion(message.content.strip(), finish, *_usage(reply))
             if choices and choices[0].finish_reason == "length":  # again, it would only cost more
                 cap = request.sampling.max_new_tokens
                 raise SampleError(
@@ -85,6 +97,8 @@ class RemoteModel:
             options["temperature"] = sampling.temperature
             if sampling.temperature:
                 options |= {"top_p": sampling.top_p, "seed": sampling.seed}
+        if request.continuations:
+            options |= {"logprobs": True, "top_logprobs": _ALTERNATIVES}
         try:
             return self._client.chat.completions.create(
                 model=self._model,
@@ -107,6 +121,10 @@ class RemoteModel:
                     )
                 return self._call(request)
             failure = self._explain(error)
+            # Servers refuse `logprobs` in many words. Any other cause will show again without it.
+            if request.continuations and getattr(error, "status_code", None) in _REFUSALS:
+                self._gives_scores = "logprob" not in error.message.lower()
+                failure = NoScores("the endpoint refused to give log-probabilities")
         if not isinstance(failure, SampleError):
             self._fault = failure
         raise failure  # outside the handler: the original may quote the key
@@ -135,6 +153,24 @@ class RemoteModel:
             content = [*images, {"type": "text", "text": turn.text}] if images else turn.text
             messages.append({"role": turn.role, "content": content})
         return messages
+
+
+def _usage(reply: Any) -> tuple[int, int]:
+    usage = reply.usage
+    return (usage and usage.prompt_tokens) or 0, (usage and usage.completion_tokens) or 0
+
+
+def _scores(steps: list[Any], continuations: tuple[str, ...]) -> tuple[float, ...]:
+    chances, text, so_far = dict.fromkeys(continuations, 0.0), "", 0.0
+    for step in steps:
+        offered = {each.token: each.logprob for each in (*(step.top_logprobs or ()), step)}
+        for token, logprob in offered.items():
+            if token.strip() and (ended := (text + token).strip()) in chances:
+                chances[ended] += math.exp(so_far + logprob)
+        text, so_far = text + step.token, so_far + step.logprob
+    return tuple(
+        math.log(chance) if chance else -math.inf for chance in map(chances.get, continuations)
+    )
 
 
 def _without(headers: list[str], key: str) -> dict[str, Any]:

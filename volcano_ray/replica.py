@@ -27,9 +27,9 @@ from volcano_ray.chat import (
 from volcano_ray.errors import SampleError, VolcanoError
 from volcano_ray.images import ImageLike, load_image
 from volcano_ray.methods import METHODS, SINGLE_PASS, check_runs_remotely
-from volcano_ray.models.identity import default_mode
+from volcano_ray.models.identity import Defaults
 from volcano_ray.sample import Outcome, Sample
-from volcano_ray.settings import MethodSettings, Mode, ModelSettings, split_settings
+from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
 
 
 class Replica:
@@ -51,7 +51,7 @@ class Replica:
             from volcano_ray.engine.loading import load_engine
 
             self.generator, self.settings = load_engine(chosen)
-        self.default_mode: Mode = default_mode(self.settings)
+        self.defaults = Defaults.of(self.settings)
 
     def ask(
         self,
@@ -84,8 +84,8 @@ class Replica:
 
         `stop` cuts the answer and has no say in what it is. `logprobs` needs a local model.
         """
-        settings = settings or MethodSettings()
-        mode = settings.mode or self.default_mode
+        settings = self.defaults.fill(settings or MethodSettings())
+        mode = settings.mode or self.defaults.mode
         if self.settings.endpoint:
             check_runs_remotely(mode)
         if conversation.system is None:

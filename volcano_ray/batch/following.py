@@ -88,8 +88,14 @@ class Bookkeeping:
         self._folder, self._manifest = folder, manifest
 
     def add(self, report: Report) -> None:
-        if not report.settings.endpoint and report.settings.dtype not in self._manifest["dtypes"]:
-            self._manifest["dtypes"].append(report.settings.dtype)
+        dtype, recorded = report.settings.dtype, self._manifest["dtypes"]
+        if not report.settings.endpoint and dtype not in recorded:
+            if recorded:  # only a `serve` has replicas that choose for themselves
+                raise VolcanoError(
+                    f"a replica answered in {dtype}, and this run is in {recorded[0]}. "
+                    f"Start `serve` with --dtype {recorded[0]}, and run the same command again."
+                )
+            recorded.append(dtype)
             self._folder.write_manifest(self._manifest)
         if report.unsaved:
             name, content = report.unsaved

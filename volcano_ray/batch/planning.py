@@ -1,11 +1,12 @@
 """Settles what a run will use, and starts Ray only once it is needed."""
 
 import os
+from dataclasses import replace
 
 from volcano_ray.batch.pool import SMALLEST_BLOCKS, Pool, plan_pool, served_pool, settle
 from volcano_ray.runtime.cluster import connect, has_cluster
 from volcano_ray.runtime.private_ray import clear_leftovers
-from volcano_ray.settings import MethodSettings, ModelSettings
+from volcano_ray.settings import Dtype, MethodSettings, ModelSettings
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
 
@@ -29,6 +30,12 @@ class Plan:
             self.model, self.method = settle(model, method, has_gpu=False)
         else:
             self.model, self.method = self.pool().model, self.pool().method
+
+    def keep_dtype(self, dtype: Dtype) -> None:
+        """For a run that resumes, perhaps on hardware that would choose another."""
+        self.model = replace(self.model, dtype=dtype)
+        if self._pool:
+            self._pool = replace(self._pool, model=replace(self._pool.model, dtype=dtype))
 
     def pool(self) -> Pool:
         if not self._pool:

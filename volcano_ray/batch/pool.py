@@ -9,7 +9,7 @@ from volcano_ray.batch.served import find_served
 from volcano_ray.batch.worker import Orders
 from volcano_ray.errors import InputError
 from volcano_ray.methods import check_runs_remotely
-from volcano_ray.models.identity import default_mode, pin
+from volcano_ray.models.identity import Defaults, pin
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.ledger import Ledger
 from volcano_ray.runtime.nodes import Nodes, SharedPaths, cluster_nodes, say_if_taken, usable_gpus
@@ -123,7 +123,7 @@ def served_pool(name: str, method: MethodSettings) -> Pool:
     model, replicas = find_served(name)
     return Pool(
         model=model,
-        method=replace(method, mode=method.mode or default_mode(model)),
+        method=Defaults.of(model).fill(method),
         least=1,
         most=1,
         cpus=0,
@@ -137,14 +137,13 @@ def served_pool(name: str, method: MethodSettings) -> Pool:
 def settle(
     model: ModelSettings, method: MethodSettings, *, has_gpu: bool
 ) -> tuple[ModelSettings, MethodSettings]:
-    """Fills in the model, its revision and device, and the mode."""
+    """Fills in the model, its revision and device, and the method's defaults."""
     model = pin(model, has_gpu=has_gpu)
-    mode = method.mode or default_mode(model)
-    if model.endpoint:
-        check_runs_remotely(mode)
-    else:
+    if not model.endpoint:
         model = replace(model, device="cuda" if has_gpu else "cpu")
-    return model, replace(method, mode=mode)
+    elif method.mode:
+        check_runs_remotely(method.mode)
+    return model, Defaults.of(model).fill(method)
 
 
 def plan_pool(

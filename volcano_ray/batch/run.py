@@ -24,7 +24,7 @@ from volcano_ray.runs import identity, resume
 from volcano_ray.runs.answers import write_answers
 from volcano_ray.runs.failures import Failures
 from volcano_ray.runs.folder import RunFolder
-from volcano_ray.runs.migration import earlier_location
+from volcano_ray.runs.migration import earlier_location, with_earlier_defaults
 from volcano_ray.runs.parts import merge_parts
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.tasks import beside_the_driver
@@ -64,12 +64,16 @@ def run(
     With `keeps_judged`, a whole run that has been judged since keeps its summary.
     """
     began, head = time.monotonic(), head or next(source.chunks())
+    if out:
+        method = with_earlier_defaults(method, RunFolder(identity.run_location(out, {})))
     plan = Plan(model, method, replicas, served)
     manifest = identity.describe(task, plan.model, plan.method, source, head)
     folder = RunFolder(folder_for(out, manifest, source, head))
     manifest["invocation"] = uuid.uuid4().hex[:12]
     with folder.locked():
         backlog = resume.reopen(folder, manifest, source, head)
+        if backlog and manifest["dtypes"]:
+            plan.keep_dtype(*manifest["dtypes"])
         names_mode = "mode" not in head.samples[0].overrides
         watcher.announce(folder.location, plan.model, plan.method if names_mode else None)
         total = max(head.total, backlog.index.rows + 1) if backlog.index.end else backlog.index.rows

@@ -29,13 +29,17 @@ class Destination(NamedTuple):
     earlier_seconds: float
     driver: tuple[str, int]  # its host and process
 
-    def is_open(self) -> bool:
-        """Not on a node that lacks the folder, nor once the driver that locked it has gone."""
+    def is_open(self, model: ModelSettings) -> bool:
+        """Not on a node that lacks the folder, nor once the driver that locked it has gone.
+
+        Nor until the folder records the model's dtype, so that no answer's is ever unknown.
+        """
         host, process = self.driver
         if host == socket.gethostname() and not psutil.pid_exists(process):
             return False
         manifest = json.loads(RunFolder(self.location).read(MANIFEST) or "{}")
-        return manifest.get("invocation") == self.invocation
+        is_recorded = bool(model.endpoint) or model.dtype in manifest.get("dtypes", ())
+        return is_recorded and manifest.get("invocation") == self.invocation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +76,7 @@ class Saver:
         samples = list(block.samples.values())
         images = {image for sample in samples for image in sample.images}
         stamps = {image: image_stamp(image) for image in images}  # before they are read
-        outcomes, answered_by = await answering(samples), name_of()
+        outcomes, answered_by, model = await answering(samples), name_of(), replica.settings
         busy = time.monotonic() - self._started
         # A block that is done again, after a fault, replaces its own part.
         label = f"{next(iter(block.samples))}-{self._destination.invocation}"
@@ -80,22 +84,23 @@ class Saver:
         part = encode_part(
             block.samples, outcomes, stamps, self._destination.earlier_seconds + busy
         )
+        is_saved = await asyncio.to_thread(self._saves, name, part, model)
         return Report(
             label=block.label,
             rows=len(outcomes),
             errors=[outcome.error for outcome in outcomes if outcome.error is not None],
-            unsaved=None if await asyncio.to_thread(self._saves, name, part) else (name, part),
+            unsaved=None if is_saved else (name, part),
             replica=answered_by,
             process=self._process,
-            settings=replica.settings,
+            settings=model,
             counters=replica.counters(),
             busy_seconds=busy,
             warnings=[self._log.get().getMessage() for _ in range(self._log.qsize())],
         )
 
-    def _saves(self, name: str, part: bytes) -> bool:
+    def _saves(self, name: str, part: bytes, model: ModelSettings) -> bool:
         with suppress(VolcanoError, ValueError):  # the driver tries, and names the cause
-            if self._destination.is_open():
+            if self._destination.is_open(model):
                 RunFolder(self._destination.location).write(name, [part])
                 return True
         return False

@@ -34,8 +34,14 @@ def physical_threads(threads: int) -> int:
     return min(threads, psutil.cpu_count(logical=False) or 1)
 
 
-def load_replica(model: ModelSettings, keys: Keys) -> Replica:
+def load_replica(model: ModelSettings, keys: Keys, ledger: Ledger | None = None) -> Replica:
+    """Nodes may differ in their fastest dtype, so the first to tell a job's `ledger` decides."""
     keys.install()
+    if ledger and model.dtype == "auto" and not model.endpoint:
+        from volcano_ray.engine import hardware
+
+        fastest = hardware.choose_dtype("auto", hardware.choose_device(model.device))
+        model = replace(model, dtype=ledger.agree("dtype", fastest))
     threads = model.threads and physical_threads(model.threads)
     return load_for_good(replace(model, threads=threads))
 
@@ -65,7 +71,7 @@ class _Guarded:
             return
         orders.paths.check_here()
         with _starting_together(orders, self._actor), self._guard.loading(self._actor):
-            self.replica = load_replica(orders.model, orders.keys)
+            self.replica = load_replica(orders.model, orders.keys, orders.ledger)
 
     def name(self) -> str:
         """Of the replica that gave the last answers."""

@@ -78,7 +78,7 @@ def ask(
         check_runs_remotely(method.mode)
     chat = read_chat(image, question, history)
     replica = load_for_good(model)
-    method = replace(method, mode=method.mode or replica.default_mode)
+    method = replica.defaults.fill(method)
     printing.announce(replica.settings, method)
     answer = asyncio.run(replica.answer(chat, method))
     if json:

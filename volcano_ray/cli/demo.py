@@ -20,7 +20,7 @@ def show_demo(
     show_answer(outcomes[0].answer or "", outcomes[0].trace or {})
     output.print("\nThe loop helps only a model that was trained for it, such as Volcano 7B.\n")
 
-    output.rule("Residual Visual Decoding: is the object there, after a false claim?")
+    output.rule("A snowball: is the object there, after a false claim?")
     table = Table("photo", "the history claims", "truth", *SETTINGS, box=box.SIMPLE)
     for column in table.columns:
         column.no_wrap, column.max_width = True, 12 if column.header in SETTINGS else None

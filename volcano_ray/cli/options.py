@@ -59,7 +59,7 @@ _METHOD_FLAGS: dict[str, tuple[Any, str]] = {
     "beta": (str, "RVD: scales alpha. Default: 2. `eval` takes a list to sweep: 0,1,2,4,8."),
     "alpha": (float, "RVD: a fixed weight from 0 to 1, in place of --beta."),
     "max_rounds": (int, "Volcano: 0 gives the initial answer. Default: 3."),
-    "decide": (settings.DecideRule, "Volcano: when a revision wins. Default: random-order."),
+    "decide": (settings.DecideRule, "Volcano: when a revision wins. Default: the checkpoint's."),
     "prompts": (Path, "Volcano: JSON file of other stage prompts."),
     "noise_step": (int, "VCD: diffusion step, below 1000. Default: 500."),
     "contrast": (float, "VCD: weight of the contrast. Default: 1."),

@@ -65,10 +65,7 @@ def show_answer(answer: str, trace: Mapping[str, Any]) -> None:
     if "rounds" in trace:
         steps.add_row("initial", plain(trace["initial"]))
         for number, each in enumerate(trace["rounds"], 1):
-            votes = "".join(
-                f"{vote['reply']!r} with the revision as {vote['revision_is']}: "
-                for vote in each["votes"]
-            )
+            votes = "".join(map(_vote, each["votes"]))
             steps.add_row(f"critique {number}", plain(each["feedback"]))
             steps.add_row(f"revise {number}", plain(each["revision"]))
             steps.add_row(f"decide {number}", plain(votes + _DECISIONS[each["decision"]]))
@@ -78,6 +75,12 @@ def show_answer(answer: str, trace: Mapping[str, Any]) -> None:
     output.print(plain(answer, "bold"), soft_wrap=True)
     if trace["truncated"]:
         note(f"Reached the token limit in: {', '.join(trace['truncated'])}.")
+
+
+def _vote(vote: Mapping[str, Any]) -> str:
+    if (log_odds := vote.get("log_odds")) is not None:
+        return f"log-odds of {log_odds:+.1f} for the revision as {vote['revision_is']}: "
+    return f"{vote.get('reply', vote['choice'])!r} with the revision as {vote['revision_is']}: "
 
 
 def show_ending(summary: Mapping[str, Any], causes: Sequence[tuple[int, str]]) -> None:

@@ -114,7 +114,9 @@ class Core:
             self._orders[job].append(order)
         else:
             rank = Rank(-work.priority, order.asked_at, next(self._serials))
-            self._jobs[work] = job = Job(order.prompts, work.sampling, work.blend, rank, work.scored)
+            self._jobs[work] = job = Job(
+                order.prompts, work.sampling, work.blend, rank, work.scored
+            )
             self._orders[job] = [order]
             self.scheduler.add(job)
 

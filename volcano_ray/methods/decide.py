@@ -1,17 +1,28 @@
 """Volcano's third stage: the model chooses between its best answer and the revision."""
 
-import asyncio
-import re
-from typing import Literal
+from __future__ import annotations
 
-from volcano_ray.chat import Conversation, Generator, derive_seed
+import asyncio
+import math
+import re
+from contextlib import suppress
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+
+from volcano_ray.chat import Conversation, Generator, Request, derive_seed
 from volcano_ray.choices import read_letter
+from volcano_ray.errors import NoScores
 from volcano_ray.methods.direct import request
 from volcano_ray.settings import MethodSettings
 
 Decision = Literal["accepted", "kept", "unreadable", "unchanged", "empty"]
-Vote = dict[str, str | None]
+Vote = dict[str, Any]
 
+_REPLIES = ("A", "B", "Answer: A", "Answer: B")  # a model that is new to the loop gives both forms
+_CLEAR_LEAD = 1.0  # in log-odds
 _FORMAT_INSTRUCTION = re.compile(
     r"(please )?answer the question using a single word or phrase\.?\s*$", re.IGNORECASE
 )
@@ -32,20 +43,43 @@ async def decide(
     if settings.decide == "none":
         return "accepted", []
 
-    async def vote(position: str) -> Vote:
+    def ballot(position: str) -> tuple[Request, dict[str, str]]:
+        """The question with the revision at `position`, and its options."""
         one, other = (revision, best) if position == "A" else (best, revision)
         question = without_format_instruction(chat.question)
         prompt = settings.prompts.decide.format(question=question, one=one, other=other)
-        reply = (await model.generate(request(settings, chat.asking(prompt), stage="decide"))).text
-        choice = read_letter(reply, {"A": one, "B": other})
-        return {"revision_is": position, "reply": reply, "choice": choice}
+        return request(settings, chat.asking(prompt), stage="decide"), {"A": one, "B": other}
 
+    async def written(position: str) -> Vote:
+        asked, options = ballot(position)
+        reply = (await model.generate(asked)).text
+        return {"revision_is": position, "reply": reply, "choice": read_letter(reply, options)}
+
+    async def scored(position: str) -> Vote:
+        asked = replace(ballot(position)[0], continuations=_REPLIES)
+        a, b = np.logaddexp(*np.reshape((await model.generate(asked)).scores, (2, 2))).tolist()
+        choice = None if a == b == -math.inf else "A" if a > b else "B"
+        odds = a - b if position == "A" else b - a
+        log_odds = round(odds, 4) if math.isfinite(odds) else None
+        return {"revision_is": position, "log_odds": log_odds, "choice": choice}
+
+    if settings.decide == "scored":
+        with suppress(NoScores):
+            return _count(await asyncio.gather(*map(scored, "AB")))
     drawn = "AB"[derive_seed(settings.seed, chat, "order", round_number) % 2]
-    positions = "AB" if settings.decide == "both-orders" else drawn
-    votes = await asyncio.gather(*map(vote, positions))
-    if all(cast["choice"] == cast["revision_is"] for cast in votes):
-        return "accepted", votes
-    return ("kept" if all(cast["choice"] for cast in votes) else "unreadable"), votes
+    positions = "AB" if settings.decide in ("scored", "both-orders") else drawn
+    return _count(await asyncio.gather(*map(written, positions)))
+
+
+def _count(votes: list[Vote]) -> tuple[Decision, list[Vote]]:
+    """A liking for one letter cancels in the mean of the two orders' log-odds."""
+    if not all(vote["choice"] for vote in votes):
+        return "unreadable", votes
+    if all(vote.get("log_odds") is not None for vote in votes):
+        wins = fmean(vote["log_odds"] for vote in votes) > _CLEAR_LEAD
+    else:
+        wins = all(vote["choice"] == vote["revision_is"] for vote in votes)
+    return "accepted" if wins else "kept", votes
 
 
 def without_format_instruction(question: str) -> str:

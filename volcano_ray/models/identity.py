@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from volcano_ray.models.bases import choose_base
 from volcano_ray.models.repository import Repository
-from volcano_ray.settings import CPU_MODEL, GPU_MODEL, Mode, ModelSettings
+from volcano_ray.settings import (
+    CPU_MODEL,
+    GPU_MODEL,
+    DecideRule,
+    MethodSettings,
+    Mode,
+    ModelSettings,
+)
 
 TRAINED_MARK = "trained_for_volcano"  # a key of config.json
 _RELEASED_VOLCANOS = (GPU_MODEL, "kaist-ai/volcano-13b")
@@ -27,14 +34,36 @@ def pin(settings: ModelSettings, *, has_gpu: bool) -> ModelSettings:
     )
 
 
-def default_mode(settings: ModelSettings) -> Mode:
-    """The loop only where the model was trained for it: a default must not make answers worse."""
-    if settings.endpoint:
-        return "direct"
+@dataclass(frozen=True)
+class Defaults:
+    """What suits a checkpoint: a default must not make its answers worse."""
+
+    mode: Mode
+    decide: DecideRule
+
+    @classmethod
+    def of(cls, settings: ModelSettings) -> Defaults:
+        is_trained = is_trained_for_volcano(settings)
+        mode: Mode = "volcano+anchor" if is_trained else "anchor"
+        return cls(
+            mode="direct" if settings.endpoint else mode,
+            decide="random-order" if is_trained else "scored",
+        )
+
+    def fill(self, method: MethodSettings) -> MethodSettings:
+        mode = method.mode or self.mode
+        decide = method.decide or (self.decide if "volcano" in mode else None)
+        is_same = (mode, decide) == (method.mode, method.decide)
+        return method if is_same else replace(method, mode=mode, decide=decide)
+
+
+def is_trained_for_volcano(settings: ModelSettings) -> bool:
     if str(settings.model).lower() in _RELEASED_VOLCANOS:
-        return "volcano+rvd"
+        return True
+    if settings.endpoint:
+        return False
     config = Repository(str(settings.model), settings.revision).json("config.json") or {}
-    return "volcano+rvd" if config.get(TRAINED_MARK) else "rvd"
+    return bool(config.get(TRAINED_MARK))
 
 
 def _location(repository: Repository) -> str:

@@ -1,4 +1,4 @@
-const MODES = ["direct", "volcano", "rvd", "volcano+rvd", "vcd"];
+const MODES = ["direct", "anchor", "volcano", "rvd", "volcano+anchor", "volcano+rvd", "vcd"];
 const LONGEST_SIDE = 2048;
 let photo = null, turns = [], running = null;
 

@@ -63,6 +63,11 @@ const DECISIONS = {
   empty: "not needed: the revision is empty",
 };
 
+const voteText = ({ log_odds, reply, choice, revision_is }) =>
+  typeof log_odds === "number"
+    ? ` (log-odds of ${log_odds.toFixed(1)} for the revision as ${revision_is})`
+    : ` (said "${reply ?? choice}"; the revision was ${revision_is})`;
+
 const step = (name, ...content) => [el("dt", name), el("dd", ...content)];
 
 // A trace may be unfinished, and then there is no answer yet.
@@ -72,7 +77,7 @@ function steps(trace, answer) {
   let best = trace.initial;
   const rounds = trace.rounds.map(({ feedback, revision, decision, votes = [] }, at) => {
     const number = trace.rounds.length > 1 ? ` ${at + 1}` : "", before = best;
-    const cast = votes.map((vote) => ` (said "${vote.reply}"; the revision was ${vote.revision_is})`);
+    const cast = votes.map(voteText);
     if (decision === "accepted") best = revision;
     return [
       step(`critique${number}`, feedback),

@@ -12,6 +12,7 @@ from typing import Any
 from volcano_ray import storage
 from volcano_ray.data.chunks import Chunk, Source
 from volcano_ray.errors import InputError
+from volcano_ray.methods import VERSIONS
 from volcano_ray.models.repository import Repository
 from volcano_ray.runs.folder import RunFolder
 from volcano_ray.settings import MethodSettings, ModelSettings, flag, home_folder
@@ -39,13 +40,20 @@ def describe(
     root = source.roots[0]
     is_distant = root and not os.path.isdir(root)
     is_used = is_distant and any(path.startswith(root) for _, path in head.paths(source.roots))
-    return identify(task, model, asdict(method)) | {"images": root if is_used else None}
+    chosen = asdict(method) | {"decide": method.decide or "random-order"}  # None has no loop
+    return identify(task, model, chosen) | {
+        "images": root if is_used else None,
+        "method_version": VERSIONS[method.mode or "direct"],
+    }
 
 
 def claim(folder: RunFolder, manifest: Mapping[str, Any], *, is_begun: bool) -> None:
     """A folder in which nothing was finished, on a mistyped setting say, has nothing to protect."""
     if (saved := folder.manifest()) and is_begun:
-        refuse(folder, differences(saved, manifest))
+        then, now = saved.get("image_content"), manifest.get("image_content")
+        images = ["the content of the images has changed"] if then and now and then != now else []
+        refuse(folder, differences(saved, manifest) or images)
+        manifest = {**manifest, "image_content": then} if then else manifest
     folder.write_manifest(manifest)
 
 
@@ -76,6 +84,8 @@ def run_location(out: str | None, manifest: Mapping[str, Any], rows: str | None 
 
 def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     then, now = _comparable(saved), _comparable(wanted)
+    if (used := saved.get("dtypes")) and [now["dtype"]] in (["auto"], used):
+        del now["dtype"]  # the run goes on in the one that it began in
     return [
         f"{'the task' if key == 'task' else flag(key)} was {then[key]!r} and is now {now[key]!r}"
         for key in now

@@ -6,6 +6,8 @@ Format 1 has every row's digest in `run.json`, and parts that hold rows from all
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from volcano_ray import storage
+from volcano_ray.choices import read_letter
 from volcano_ray.data.chunks import DIGEST_LENGTH, Chunk, Source, row_digest
 from volcano_ray.runs.changes import same_chunks
 from volcano_ray.runs.folder import MANIFEST, RunFolder
@@ -20,6 +23,7 @@ from volcano_ray.runs.identity import differences
 from volcano_ray.runs.index import Index
 from volcano_ray.runs.parquet_files import from_parquet
 from volcano_ray.runs.parts import PARTS, SCHEMA, write_merged
+from volcano_ray.settings import MethodSettings
 
 
 class OldRun:
@@ -32,6 +36,19 @@ class OldRun:
     @property
     def is_begun(self) -> bool:
         return self._results["error"].null_count > 0
+
+    @property
+    def is_finished(self) -> bool:
+        """Every row has been tried."""
+        return len(self._results["row"].unique()) * DIGEST_LENGTH >= len(self._saved["rows"])
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        """With its method's version: 2, if that would have given the same answers as 1."""
+        mode = self._saved["settings"]["mode"]
+        traces = (json.loads(trace.as_py()) for trace in self._results["trace"].drop_null())
+        is_as_2 = "volcano" in mode and all(map(_is_as_in_version_2, traces))
+        return {**self._saved, "method_version": 2 if is_as_2 else 1}
 
     def upgrade(self, source: Source, head: Chunk, *, only_compare: bool) -> None:
         """It is whole in format 1 until its manifest is replaced."""
@@ -48,13 +65,38 @@ class OldRun:
             is_inside = (pc.field("row") >= first) & (pc.field("row") < first + rows)
             if results := self._results.filter(is_inside):
                 write_merged(folder, first, results)
-        kept = {key: value for key, value in self._saved.items() if key not in ("format", "rows")}
+        kept = {key: value for key, value in self.manifest.items() if key not in ("format", "rows")}
         folder.write_manifest(
             kept
             | {"input": {"stamp": source.stamp()}, "upgraded": row_digest("".join(head.digests))}
         )
         for name in self._names:
             folder.remove(f"{PARTS}/{name}")
+
+
+def _is_as_in_version_2(trace: Mapping[str, Any]) -> bool:
+    """Version 2 reads decisions better, and shows a composed loop what the user said earlier."""
+    if trace.get("tokens") and trace.get("rounds"):  # RVD ran, so there was a history
+        return False
+    best = trace.get("initial", "")
+    for each in trace.get("rounds", ()):
+        for vote in each["votes"]:
+            options = dict.fromkeys("AB", best) | {vote["revision_is"]: each["revision"]}
+            wins = read_letter(vote["reply"], options) == vote["revision_is"]
+            if wins != (vote["choice"] == vote["revision_is"]):
+                return False
+        best = each["revision"]
+    return True
+
+
+def with_earlier_defaults(method: MethodSettings, folder: RunFolder) -> MethodSettings:
+    """A run of format 1 keeps the defaults that it began with."""
+    saved = folder.manifest() or {}
+    if saved.get("format") != 1 and "upgraded" not in saved:
+        return method
+    mode = saved["settings"]["mode"]
+    mode = method.mode or (mode if mode in ("rvd", "volcano+rvd") else None)
+    return replace(method, mode=mode, decide=method.decide or "random-order")
 
 
 def _part(table: pa.Table) -> pa.Table:

@@ -1,12 +1,14 @@
 """Opens a run's folder, and finds from it what is left to do."""
 
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from volcano_ray.data.chunks import Chunk, Source
-from volcano_ray.errors import VolcanoError
+from volcano_ray.errors import InputError, VolcanoError
 from volcano_ray.runs import identity
 from volcano_ray.runs.changes import ImageCheck, InputChanged, same_chunks
 from volcano_ray.runs.folder import RunFolder
@@ -41,20 +43,48 @@ def reopen(folder: RunFolder, manifest: dict[str, Any], source: Source, head: Ch
     differences = identity.differences(saved, manifest)
     try:
         if old:
-            old.upgrade(source, head, only_compare=bool(differences))
+            mixing = _mixing(saved := old.manifest, manifest)
+            is_stuck = bool(mixing) and not old.is_finished
+            old.upgrade(source, head, only_compare=bool(differences) or is_stuck)
             identity.refuse(folder, differences)
+            if is_stuck:
+                raise _cannot_resume(folder, mixing)
             saved = folder.manifest() or {}
         index = _same_index(folder, saved, manifest, source, head)
     except InputChanged as change:
         differences.append(str(change))
     identity.refuse(folder, differences)
     backlog = _survey(folder, index, source)
-    manifest |= {key: saved[key] for key in ("dtypes", "upgraded") if key in saved}
+    if mixing := _mixing(saved, manifest):
+        if backlog.untried or index.end:
+            raise _cannot_resume(folder, mixing)
+        if backlog.failed:
+            logging.getLogger(__name__).warning("Failed rows are not tried again: %s.", mixing)
+            backlog.failed.clear()
+    manifest["settings"]["dtype"] = saved["settings"]["dtype"]
+    manifest |= {k: saved[k] for k in ("dtypes", "method_version", "upgraded") if k in saved}
     if manifest["input"]["stamp"] != saved["input"].get("stamp"):
         folder.write_manifest(manifest | {"input": {}})  # nothing vouches for half-new positions
     index.save()
     folder.write_manifest(manifest)
     return backlog
+
+
+def _mixing(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
+    """Why new answers would not be of a kind with the saved ones."""
+    if len(dtypes := saved.get("dtypes", ())) > 1:
+        return f"its answers are in both {' and '.join(dtypes)}"
+    if (then := saved["method_version"]) != (now := wanted["method_version"]):
+        mode = saved["settings"]["mode"]
+        return f"its answers are from version {then} of {mode}, and version {now} gives others"
+    return None
+
+
+def _cannot_resume(folder: RunFolder, reason: str | None) -> InputError:
+    return InputError(
+        f"{folder.location} cannot be resumed: {reason}. It is left as it was. "
+        "Choose another --out, or finish it with the release that began it."
+    )
 
 
 def _is_begun(folder: RunFolder) -> bool:

@@ -24,6 +24,13 @@ class Ledger:
         else:
             _internal_kv_del(name, namespace=self.job)
 
+    def agree[Text: str](self, name: str, proposal: Text) -> Text:
+        """The first proposal that any process made under this name."""
+        from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
+
+        _internal_kv_put(name, proposal, overwrite=False, namespace=self.job)
+        return _internal_kv_get(name, namespace=self.job).decode()
+
     def count(self, prefix: str) -> int:
         """Of the names that begin so, and do not stand at 0."""
         from ray.experimental.internal_kv import _internal_kv_list

@@ -14,7 +14,7 @@ class Replies:
         self, mode: str, stops: Sequence[str], end_id: int, text_of: Callable[[int], str] | None
     ) -> None:
         """`text_of` a token is given where log-probabilities are wanted."""
-        self._loops, self._weighs = "volcano" in mode, "rvd" in mode
+        self._loops, self._weighs = "volcano" in mode, "rvd" in mode or "anchor" in mode
         self._stops, self._end_id, self._text_of = stops, end_id, text_of
         self._heard = self._sent = ""
         self._stage, self._round = "answer", 0

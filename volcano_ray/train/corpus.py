@@ -4,20 +4,25 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 from volcano_ray import storage
-from volcano_ray.errors import InputError
+from volcano_ray.errors import InputError, SampleError
+from volcano_ray.images import load_image
 from volcano_ray.inputs.conversations import image_root, read_conversations
 from volcano_ray.inputs.record import Record
 from volcano_ray.runs.folder import RunFolder
+from volcano_ray.sample import ImageSource
 from volcano_ray.stage_prompts import StagePrompts
 from volcano_ray.train import batches
 from volcano_ray.train.feed import Feed, Measured
 
 BUILT_FILES = ("feedback.json", "gold.json")
 _GROUPS_IN_A_BLOCK = 16
+_READERS = 32
 
 
 class Corpus:
@@ -97,6 +102,20 @@ class Corpus:
             "dropped": dict(Counter(each.dropped for each in measured if each.dropped)),
             "shortened": sum(each.is_shortened for each in measured),
         }
+
+
+def image_digest(records: Sequence[Record]) -> str | None:
+    """Of their content. None if none can be read, so that a finished run opens without them."""
+
+    def digest(image: ImageSource) -> str:
+        with suppress(SampleError):
+            return load_image(image).digest
+        return ""
+
+    images = dict.fromkeys(image for record in records for image in record.images)
+    with ThreadPoolExecutor(_READERS) as threads:
+        digests = list(threads.map(digest, images, buffersize=4 * _READERS))
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:12] if any(digests) else None
 
 
 def _files(locations: Sequence[str], images: str | None) -> Iterator[tuple[str, str]]:

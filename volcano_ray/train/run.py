@@ -10,7 +10,7 @@ from typing import Any
 
 from volcano_ray import storage
 from volcano_ray.batch.watcher import Watcher
-from volcano_ray.models.identity import default_mode
+from volcano_ray.models.identity import is_trained_for_volcano
 from volcano_ray.runs import identity
 from volcano_ray.runs.folder import MANIFEST, RunFolder, json_line
 from volcano_ray.runtime.cluster import connect
@@ -18,7 +18,7 @@ from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import SharedPaths, this_node
 from volcano_ray.scoring import SUMMARY_FORMAT
 from volcano_ray.settings import ModelSettings
-from volcano_ray.train.corpus import Corpus
+from volcano_ray.train.corpus import Corpus, image_digest
 from volcano_ray.train.feed import Feed
 from volcano_ray.train.launch import Workers, follow, plan_workers
 from volcano_ray.train.recipe import SPEED_ONLY, Recipe
@@ -46,6 +46,7 @@ def train(
         "validation": validation.digest(),
     }
     manifest = identity.identify("train", placed.model, chosen)
+    manifest["image_content"] = image_digest([*training.all, *validation.all])
     folder = RunFolder(identity.run_location(out, manifest), "training")
     with folder.locked():
         finished = folder.read("summary.json")
@@ -125,7 +126,7 @@ def _prepare(
         validation=list(map(ray.put, validation.shares(size, 1, 0, workers))),
         usable=hashlib.sha256(ascii(list(training.usable)).encode()).hexdigest(),
         out=folder.location,
-        knows_the_loop=training.teaches_the_loop() or "volcano" in default_mode(model),
+        knows_the_loop=training.teaches_the_loop() or is_trained_for_volcano(model),
         events=Queue(actor_options={"num_cpus": 0, "label_selector": this_node()}),
     )
     return assignment, len(shares[0])
