@@ -84,6 +84,9 @@ def data_flags(name, folder):
             return ["--data", shared("mmbench/mmbench_dev_mini.tsv")]
         case "snowball":
             return with_photos("utterance_mmhalsnowball_cleanconv_formatting.json", folder)
+        case "memory":
+            photos = "--images", shared("coco/val2014")
+            return ["--data", shared("pope/with_images"), *photos, "--limit", 2]
         case "wpi":
             return with_photos("utterance_wpi_factconv_choice.json", folder)
     data = [
@@ -146,9 +149,10 @@ def test_a_task_end_to_end(head, toy_folder, judge, tmp_path, monkeypatch, name,
         summary["groups"],
         paid,
     )
-    (official,) = (tmp_path / "out/official").iterdir()
-    exported = command("score", name, *flags, "--answers", official)
-    assert (exported["metrics"], exported["missing"]) == (summary["metrics"], 0)
+    if name != "memory":  # which has no official file
+        (official,) = (tmp_path / "out/official").iterdir()
+        exported = command("score", name, *flags, "--answers", official)
+        assert (exported["metrics"], exported["missing"]) == (summary["metrics"], 0)
 
 
 def test_every_task_has_an_executable_job():

@@ -1,7 +1,6 @@
 """The subcommands. Each imports what it needs, so that `--help` and `score` start at once."""
 
 import time
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 

@@ -72,7 +72,7 @@ class Memory(Task):
     @staticmethod
     def metrics(totals: Totals) -> dict[str, Any]:
         right, asked = ([totals[f"{s} {count}"] for s in SETTINGS] for count in ("right", "asked"))
-        by_setting = dict(zip(SETTINGS, map(ratio, right, asked), strict=True))
+        by_setting = dict(zip(SETTINGS, map(ratio, right, asked, strict=True), strict=True))
         return {"accuracy": ratio(sum(right), sum(asked)), **by_setting}
 
     def export(self, samples: Sequence[Sample], answers: Answers) -> dict[str, bytes]:
