@@ -60,21 +60,31 @@ _SIZES = {
 _PROBE_PHOTOS = 24
 
 
-def engine_for(model: Any, settings: ModelSettings, scratch: Path) -> Engine:
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    model.config.save_pretrained(folder)
-    synthetic.write_processor(folder, model.config)
+def random_model(shape: str, settings: ModelSettings) -> Any:
+    """The same weights every time."""
+    dtype = getattr(torch, settings.dtype)
+    return synthetic.random_llava(synthetic.config(shape), settings.device, dtype)
+
+
+def engine_for(shape: str, settings: ModelSettings, scratch: Path) -> Engine:
+    folder, config = Path(tempfile.mkdtemp(dir=scratch)), synthetic.config(shape)
+    config.save_pretrained(folder)
+    synthetic.write_processor(folder, config)
     settings = replace(settings, model=str(folder))
-    tensors = {name: value.detach for name, value in model.state_dict().items()}
-    family = family_of(open_checkpoint(settings), settings)
-    return build_engine(family, partial(Weights, "the random model", tensors), settings)
+
+    def read_weights() -> Weights:
+        """Each tensor is freed once it is taken, so the pool is as large as with a checkpoint."""
+        tensors = random_model(shape, settings).state_dict()
+        gc.collect()
+        return Weights("the random model", {name: partial(tensors.pop, name) for name in tensors})
+
+    return build_engine(family_of(open_checkpoint(settings), settings), read_weights, settings)
 
 
 def check_logits(shape: str, settings: ModelSettings, scratch: Path) -> Figures:
     """A mixed batch against float32 transformers. In 16 bits, its own error is the bar."""
-    dtype = getattr(torch, settings.dtype)
-    model = synthetic.random_llava(synthetic.config(shape), settings.device, dtype)
-    engine = engine_for(model, replace(settings, kv_memory="1GB"), scratch)
+    model = random_model(shape, settings)
+    engine = engine_for(shape, replace(settings, kv_memory="1GB"), scratch)
     images = [load_image(path) for path in questions.generate_photos(scratch, 3, seed=2)]
     texts = [*questions.OPEN_QUESTIONS, questions.DESCRIPTION]
     chats = [Conversation((Turn("user", text, (image,)),)) for image in images for text in texts]
@@ -135,8 +145,8 @@ def _is_a_right_pick(token: Token, logits: torch.Tensor, sampled: bool) -> bool:
 def check_training(settings: ModelSettings, scratch: Path) -> Figures:
     """One packed step: its loss is transformers', and it lowers the loss."""
     device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
-    model = synthetic.random_llava(synthetic.config("tiny"), settings.device, dtype)
-    family = engine_for(model, replace(settings, kv_memory="10MB"), scratch).family
+    model = random_model("tiny", settings)
+    family = engine_for("tiny", replace(settings, kv_memory="10MB"), scratch).family
     weights = Weights("the random model", {n: v.clone for n, v in model.state_dict().items()})
     recipe = Recipe(learning_rate=1e-3)
     student, tower = load_student(family, weights, recipe, device, dtype)
@@ -167,8 +177,7 @@ def time_workloads(
     results: Figures,
 ) -> None:
     device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
-    model = synthetic.random_llava(synthetic.config(arguments.shape), settings.device, dtype)
-    engine = engine_for(model.cpu(), settings, scratch)  # off the GPU, so the pool is full size
+    engine = engine_for(arguments.shape, settings, scratch)
     photos = questions.generate_photos(scratch, min(arguments.photos, _PROBE_PHOTOS), seed=1)
     small, timings = {}, {}
     gc.freeze()  # as the product does, once it has loaded
@@ -176,8 +185,7 @@ def time_workloads(
         full, share = _SIZES[name]
         share = 1.0 if name == arguments.workloads[-1] else share
         small[name] = Workload(name, questions.for_photos(name, photos[:full]))
-        for _ in range(3 if name == "single" else 1):  # a graph is recorded on a size's third use
-            measure.time_engine(engine, small[name])
+        measure.time_engine(engine, small[name])
         probe, timings[name] = measure.time_engine(engine, small[name])
         affordable = (left() - _RESERVED_FOR_PEERS) * share * probe["photos"] / probe["seconds"]
         count = max(
@@ -198,7 +206,7 @@ def time_workloads(
     gc.unfreeze()
     gc.collect()
     torch.cuda.empty_cache()
-    model.to(device)
+    model = random_model(arguments.shape, settings)
     for name, workload in small.items():
         for peer, count, size in (("one-at-a-time", 2, 1), ("batched", 54, 54)):
             if left() > _RESERVED_FOR_PEERS / 4 and (size == 1 or name != "single"):

@@ -40,18 +40,23 @@ class SleepingRunner:
 
     def __init__(self) -> None:
         self.counters, self._draw = Counters(), random.Random(0)
-        self.seconds = 0.0
+        self.seconds = self._busy_until = 0.0
 
-    def run(self, step: Step, meanwhile: Callable[[], None]) -> list[Pick]:
+    def launch(self, step: Step, meanwhile: Callable[[], None]) -> Callable[[], list[Pick]]:
         packed = plan(step)
         self.counters.steps += 1
         self.counters.computed_tokens += len(packed.ids)
         products = max(_WEIGHTS_SECONDS, len(packed.ids) * _TOKEN_SECONDS)
         self.seconds += (seconds := products + len(packed.key_slots) * _KEY_SECONDS)
-        due = time.perf_counter() + seconds
+        self._busy_until = due = max(self._busy_until, time.perf_counter()) + seconds
+        ids = self._draw.choices(range(1000, 32000), k=len(step.picks))
         meanwhile()
-        time.sleep(max(0, due - time.perf_counter()))
-        return list(map(Pick, self._draw.choices(range(1000, 32000), k=len(step.picks))))
+
+        def read() -> list[Pick]:
+            time.sleep(max(0, due - time.perf_counter()))
+            return list(map(Pick, ids))
+
+        return read
 
 
 def measure(name: str, photos: int, scratch: Path) -> dict[str, float]:

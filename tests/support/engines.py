@@ -13,13 +13,19 @@ from volcano_ray.models.families import family_of
 TOLERANCE = 1e-3  # on a logit, in float32
 
 
-def small_engine(model, slots, step_tokens=1024, contexts=64, dtype="float32"):
+def small_engine(model, slots, step_tokens=1024, contexts=64, dtype="float32", plans_ahead=False):
     settings = ModelSettings(model=str(model), dtype=dtype, device="cpu")
     checkpoint = open_checkpoint(settings)
     family = family_of(checkpoint, settings)
     size = slots * family.shape.kv_values_per_token * getattr(torch, dtype).itemsize
     settings = ModelSettings(model=str(model), dtype=dtype, device="cpu", kv_memory=size)
-    limits = Limits(step_tokens=step_tokens, step_tiles=2, contexts=contexts, draft_rows=64)
+    limits = Limits(
+        step_tokens=step_tokens,
+        step_tiles=2,
+        contexts=contexts,
+        draft_rows=64,
+        plans_ahead=plans_ahead,
+    )
     return build_engine(family, checkpoint.read_weights, settings, limits)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.data import chat, photo
 from tests.support.engines import Recorder, fixed, ids_of, small_engine
-from volcano_ray.engine import graphs, hardware, triton_programs
+from volcano_ray.engine import graphs, hardware, triton_kernels, triton_programs
 from volcano_ray.methods.rvd import AdaptiveBlend
 
 
@@ -22,7 +22,7 @@ def interpret(model, dtype, tolerance):
     )
 
     def run(forced=None):
-        engine = small_engine(model, 2000, step_tokens=150, dtype=dtype)
+        engine = small_engine(model, 2000, step_tokens=150, dtype=dtype, plans_ahead=bool(forced))
         with torch.inference_mode():
             engine.core.runner.pool.fill_(torch.nan)
         requests = [
@@ -38,7 +38,8 @@ def interpret(model, dtype, tolerance):
 
     _, ids, expected = run()
     hardware.can_use_triton = lambda *_: True
-    graphs.SIZES = (2, 8, 16)  # so that larger steps take the path with no graph
+    # So that steps take all three paths: split, whole, and with no graph.
+    graphs.SIZES, triton_kernels.LARGEST_SPLIT = (2, 6, 16), 6
     engine, _, got = run(ids)
     assert engine.core.runner.replay.__self__._graphs
     torch.testing.assert_close(got, expected, atol=float(tolerance), rtol=0)
@@ -64,7 +65,7 @@ def compile_for_hopper():
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from volcano_ray.engine.triton_kernels import Launch, TritonKernels
+    from volcano_ray.engine.triton_kernels import OWN, SHARED, SPLIT, Launch, TritonKernels
     from volcano_ray.models.shape import DecoderShape
 
     types = {
@@ -82,7 +83,7 @@ def compile_for_hopper():
         def __getitem__(self, _grid):
             return self.compile
 
-        def compile(self, *arguments, num_warps=4, **constants):
+        def compile(self, *arguments, num_warps=4, num_stages=3, **constants):
             kinds = [types[each.dtype] if torch.is_tensor(each) else "fp32" for each in arguments]
             signature = dict(
                 zip(self.program.arg_names, kinds + ["constexpr"] * len(constants), strict=True)
@@ -91,12 +92,13 @@ def compile_for_hopper():
                 (at,): [["tt.divisibility", 16]] for at, kind in enumerate(kinds) if "*" in kind
             }
             source = ASTSource(self.program, signature, constants, aligned)
-            kernel = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps})
+            options = {"num_warps": num_warps, "num_stages": num_stages}
+            kernel = triton.compile(source, GPUTarget("cuda", 90, 32), options)
             assert kernel.asm["cubin"]
             assert kernel.metadata.shared <= 99 * 1024, "the smallest Ampere GPU has 99 KiB"
             compiled.append(kernel)
 
-    for name in ("add_norm", "gate", "rotate_and_store", "attend"):
+    for name in ("add_norm", "gate", "rotate_and_store", "attend", "merge"):
         setattr(triton_programs, name, Compiling(getattr(triton_programs, name)))
     rest = {"layers": 1, "context": 8, "stored_vocabulary": 1, "vocabulary": 1, "tied_head": False}
     for dtype, width, mlp, heads, kv_heads in (
@@ -116,10 +118,11 @@ def compile_for_hopper():
         kernels.add_norm(hidden, None, hidden)
         kernels.add_norm(hidden, hidden, hidden)
         kernels.gate(torch.zeros(1, 2 * mlp, dtype=dtype))
-        launches = [Launch(integers, queries, own) for queries in (16, 64) for own in (False, True)]
         qkv = torch.zeros(1, heads + 2 * kv_heads, shape.head_size, dtype=dtype)
-        kernels.attention_over(integers, integers, integers, launches)(qkv, qkv)
-    assert len(compiled) == 24
+        for tilings in ((*SHARED, *OWN), (SPLIT,)):
+            launches = [Launch(integers, tiling) for tiling in tilings]
+            kernels.attention_over(integers, integers, integers, launches)(qkv, qkv)
+    assert len(compiled) == 33
     assert any("wgmma" in kernel.asm["ptx"] for kernel in compiled)
 
 

@@ -17,7 +17,8 @@ from volcano_ray.chat import Finish
 from volcano_ray.engine.job import Job, Pick, Rank
 from volcano_ray.engine.orders import Ending, Order, Result, Work, deliver
 from volcano_ray.engine.runner import Runner
-from volcano_ray.engine.scheduler import Limits, Scheduler
+from volcano_ray.engine.sampler import ReadPicks
+from volcano_ray.engine.scheduler import Limits, Scheduler, Step
 from volcano_ray.errors import SampleError, VolcanoError
 from volcano_ray.models.family import Family
 
@@ -36,6 +37,7 @@ class Core:
         self._results: OrderedDict[Work, Result] = OrderedDict()
         self._answered: deque[tuple[int, threading.Event]] = deque()  # with the step of each
         self._ended: list[Ending] = []  # not yet delivered
+        self._unread: deque[tuple[Step, ReadPicks]] = deque()  # launched steps: at most two
         self._failures_in_a_row = 0
         self._serials = itertools.count()
         self._lock = threading.Lock()  # guards the next two
@@ -66,7 +68,7 @@ class Core:
             self._await_follow_ups()
             with self._lock:
                 inbox, self._inbox = self._inbox, []
-                if not inbox and not self.scheduler.busy:
+                if not (inbox or self.scheduler.busy or self._unread):
                     self._looping = False
                     return
             for action, order in inbox:
@@ -91,7 +93,9 @@ class Core:
         if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
             # A lost GPU would otherwise fail row after row, faster than others answer them.
             error = VolcanoError(f"the engine keeps failing. {type(error).__name__}: {error}")
-        for job in self.scheduler.reset() or list(self._orders):
+        picking = [job for step, _ in self._unread for job in step.picking if job in self._orders]
+        self._unread.clear()
+        for job in dict.fromkeys([*self.scheduler.reset(), *picking] or self._orders):
             self._end(job, error)
 
     def _await_follow_ups(self) -> None:
@@ -114,7 +118,9 @@ class Core:
             self._orders[job].append(order)
         else:
             rank = Rank(-work.priority, order.asked_at, next(self._serials))
-            self._jobs[work] = job = Job(order.prompts, work.sampling, work.blend, rank, work.scored)
+            self._jobs[work] = job = Job(
+                order.prompts, work.sampling, work.blend, rank, work.scored
+            )
             self._orders[job] = [order]
             self.scheduler.add(job)
 
@@ -130,17 +136,29 @@ class Core:
         step = self.scheduler.schedule()
         for job in step.too_large:
             self._end(job, self._too_large(job))
-        if not step.chunks:
-            return
-        picks = iter(self.runner.run(step, partial(self._deliver, self.counters.steps)))
+        if step.chunks:
+            deliver = partial(self._deliver, self.counters.steps)
+            self._unread.append((step, self.runner.launch(step, deliver)))
+        if self._unread and self._unread[0][0] is not step:
+            self._read_oldest()
+        if step.chunks and not self.scheduler.look_past(step):
+            self._read_oldest()
+
+    def _read_oldest(self) -> None:
+        step, read = self._unread[0]
+        picks = iter(read())
         self._failures_in_a_row = 0
         for job in step.picking:
             draft = job.contexts[0].draft
-            outcome = self._take(job, list(itertools.islice(picks, 1 + len(draft))), draft)
+            its_picks = list(itertools.islice(picks, 1 + len(draft)))
+            if job not in self._orders:  # it stopped or was cancelled after the step was launched
+                continue
+            outcome = self._take(job, its_picks, draft)
             if draft:
                 self.scheduler.end_draft(job)
             if outcome:
                 self._end(job, outcome)
+        self._unread.popleft()
 
     def _take(
         self, job: Job, picks: list[Pick | Exception], draft: list[int]

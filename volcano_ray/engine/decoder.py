@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from volcano_ray.engine.kernels import Attention, Kernels, Linear
+from volcano_ray.engine.linear import head_linear
 from volcano_ray.engine.rotary import pair_up
 from volcano_ray.models.shape import DecoderShape
 from volcano_ray.models.weights import Weights
@@ -58,7 +59,7 @@ class Decoder:
         self.embedding = head = take("text.embed_tokens", shape.stored_vocabulary, width)
         if weights.has("head.") or not shape.tied_head:
             head = take("head", shape.stored_vocabulary, width)
-        self.head = kernels.linear(head[: shape.vocabulary])
+        self.head = head_linear(head[: shape.vocabulary])
         self.layers = [layer(f"text.layers.{index}") for index in range(shape.layers)]
         self.norm = take("text.norm", width)
 

@@ -31,7 +31,12 @@ TORCH_LIMITS = Limits(
     yielding_every=64,
 )
 TRITON_LIMITS = Limits(
-    step_tokens=4096, step_tiles=16, contexts=512, draft_rows=128, yielding_tokens=512
+    step_tokens=4096,
+    step_tiles=16,
+    contexts=512,
+    draft_rows=128,
+    yielding_tokens=512,
+    plans_ahead=True,
 )
 VISION_BATCH = {"cpu": 1, "cuda": 16}
 

@@ -58,6 +58,7 @@ class Job:
         self.rank = rank
         self.scored = scored
         self.picks: list[Pick] = []
+        self.is_pending = False  # its last key stands for a pick that is still on the device
         self.draws = random.Random(sampling.seed) if sampling.temperature else None
         is_plain = len(prompts) == 1 and not blend and not self.draws and sampling.logprobs is None
         # Text past the end token repeats itself, so guessing it would flatter a benchmark.
@@ -76,12 +77,20 @@ class Job:
 
     @property
     def remaining(self) -> int:
-        return self.sampling.max_new_tokens - len(self.picks)
+        return self.sampling.max_new_tokens - len(self.picks) - self.is_pending
+
+    def expect(self, placeholder: int) -> None:
+        self.is_pending = True
+        for context in self.contexts:
+            context.keys.append(placeholder)
 
     def append(self, pick: Pick) -> None:
         self.picks.append(pick)
         for context in self.contexts:
+            if self.is_pending:
+                context.keys.pop()
             context.keys.append(pick.id)
+        self.is_pending = False
 
 
 class Chunk(NamedTuple):

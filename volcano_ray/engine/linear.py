@@ -24,6 +24,13 @@ def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
     return partial(functional.linear, weight=weight, bias=bias)
 
 
+def head_linear(weight: Tensor) -> Linear:
+    """On a GPU it gives float32: in 16 bits, logits would often tie."""
+    if weight.is_cuda and weight.dtype != torch.float32:
+        return partial(torch.mm, mat2=weight.T, out_dtype=torch.float32)
+    return packed_linear(weight)
+
+
 def onednn_linear(weight: Tensor, bias: Tensor | None, *, then_gelu: bool = False) -> Linear:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     product = torch.ops.mkldnn._linear_pointwise.default

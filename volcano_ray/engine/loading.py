@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from volcano_ray.engine import hardware, tower
+from volcano_ray.engine import hardware, self_check, tower
 from volcano_ray.engine.decoder import Decoder
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.runner import Runner
@@ -75,13 +75,13 @@ def _load(
             from volcano_ray.engine.triton_kernels import TritonKernels
 
             triton = TritonKernels(shape, device)
-            compiling = beside.submit(triton.compile, dtype)
+            checking = beside.submit(self_check.check_kernels, triton, shape, device, dtype)
         vision = family.load_vision(weights, device, dtype)
         tower.speed_up(vision.vision)
         decoder = Decoder(
             shape, weights, triton or TorchKernels(shape, device, dtype), device, dtype
         )
-    if triton and (failure := compiling.exception()):
+    if triton and (failure := checking.exception()):
         logging.getLogger(__name__).warning("Using slower kernels. Triton failed: %s", failure)
         triton, decoder.kernels = None, TorchKernels(shape, device, dtype)
     weights.check_all_taken()
@@ -92,5 +92,10 @@ def _load(
     if triton:
         from volcano_ray.engine.graphs import StepGraphs
 
-        runner.replay = StepGraphs(decoder, triton, runner.pool).replay
+        try:
+            replay = StepGraphs(decoder, triton, runner.pool).replay
+            self_check.check_graphs(replay, decoder, runner.pool)
+            runner.replay = replay
+        except Exception as error:  # for want of memory, say
+            logging.getLogger(__name__).warning("Using no CUDA graphs. They failed: %s", error)
     return runner

@@ -33,7 +33,7 @@ class Patch(NamedTuple):
 class Plan:
     """A block is (first row, rows, first key, keys), where keys index `key_slots`."""
 
-    ids: np.ndarray  # [rows]; 0 under a patch
+    ids: np.ndarray  # [rows]; 0 under a patch, and negative for a pick of the step before
     positions: np.ndarray  # [rows]
     slots: np.ndarray  # [rows], where each row's key and value go
     patches: list[Patch]

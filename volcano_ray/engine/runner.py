@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from volcano_ray.engine.counters import Counters
 from volcano_ray.engine.decoder import Decoder
-from volcano_ray.engine.job import Pick
 from volcano_ray.engine.plan import Patch, Plan, plan
-from volcano_ray.engine.sampler import pick_tokens
+from volcano_ray.engine.sampler import ReadPicks, pick_tokens
 from volcano_ray.engine.scheduler import Step
 from volcano_ray.engine.tile_cache import TileCache
+from volcano_ray.engine.transfer import to_device
 
 
 class Runner:
@@ -25,12 +25,13 @@ class Runner:
         self.counters = Counters()
         self.pool = decoder.new_pool(capacity + 1)  # padding rows write to the last slot
         # Gives the logit rows' states from a recorded CUDA graph, or None if there is none to use.
-        self.replay: Callable[[Plan], Tensor | None] = lambda _: None
+        self.replay: Callable[[Plan, Tensor], Tensor | None] = lambda *_: None
         # Features outlive eviction from the pool, and serve a tile in another place.
         self.tiles = TileCache(vision, self.pool, vision_batch)
+        self._picked = torch.empty(0)  # the last step's tokens, on the device
 
     @torch.inference_mode()
-    def run(self, step: Step, meanwhile: Callable[[], None]) -> list[Pick | Exception]:
+    def launch(self, step: Step, meanwhile: Callable[[], None]) -> ReadPicks:
         """Calls `meanwhile` as the long wait begins: on a GPU, once the kernels are launched."""
         packed = plan(step)
         self.counters.steps += 1
@@ -38,28 +39,27 @@ class Runner:
         self.counters.attended_keys += len(packed.key_slots)
         if self.pool.is_cpu:
             meanwhile()
-        states = self.replay(packed)
+        hidden = self.embed(packed.ids, packed.patches)
+        states = self.replay(packed, hidden)
         if states is None:
-            wanted = torch.from_numpy(packed.logit_rows).to(self.pool.device)
+            wanted = to_device(packed.logit_rows, self.pool.device)
             attend = self.decoder.kernels.attention(packed)
-            states = self.decoder.forward(
-                self.embed(packed.ids, packed.patches), self.pool, attend, wanted
-            )
-        logits = self.decoder.head(states) if step.picking else None
+            states = self.decoder.forward(hidden, self.pool, attend, wanted)
+        read: ReadPicks = list
+        if step.picking:
+            self._picked, read = pick_tokens(self.decoder.head(states), step.picks)
         if not self.pool.is_cpu:
             meanwhile()
-        return [] if logits is None else pick_tokens(logits, step.picks)
+        return read
 
     def embed(self, ids: np.ndarray, patches: list[Patch]) -> Tensor:
-        hidden = self.decoder.embedding.index_select(0, torch.from_numpy(ids).to(self.pool.device))
-        if patches:
-            ranges = [np.arange(p.row, p.row + p.length) for p in patches]
-            rows = torch.from_numpy(np.concatenate(ranges)).to(self.pool.device)
-            # After that copy, which would wait for the tower.
-            features = self.tiles.features([p.tile for p in patches])
-            hidden[rows] = torch.cat(
-                [f[p.offset : p.offset + p.length] for p, f in zip(patches, features, strict=True)]
-            )
-            self.counters.image_tokens += len(rows)
-            self.counters.vision_passes = self.tiles.passes
+        tokens = to_device(ids, self.pool.device)
+        if ids.min() < 0:
+            tokens = tokens.where(tokens >= 0, self._picked[tokens.clamp(max=0)])
+        hidden = self.decoder.embedding.index_select(0, tokens)
+        features = self.tiles.features([patch.tile for patch in patches])
+        for (row, _, offset, length), of_tile in zip(patches, features, strict=True):
+            hidden[row : row + length] = of_tile[offset : offset + length]
+            self.counters.image_tokens += length
+        self.counters.vision_passes = self.tiles.passes
         return hidden

@@ -29,6 +29,7 @@ class Limits:
     # Beside an urgent job, others may prefill up to this size of step, in one of so many steps.
     yielding_tokens: int = 0
     yielding_every: int = 1
+    plans_ahead: bool = False  # schedules a step while the device runs the one before it
 
 
 @dataclass
@@ -97,6 +98,23 @@ class Scheduler:
         self._admit(step)
         self._add_drafts(step)
         return step
+
+    def look_past(self, step: Step) -> bool:
+        """Lets the next step be scheduled before this one's picks are read, or returns False.
+
+        Each pick's placeholder is its place from the end of the step's picks. It is a context's
+        last key, which never enters the tree, and must be replaced before the next call.
+        """
+        limits = self._limits
+        may_guess = step.tokens <= limits.draft_rows and any(job.drafter for job in step.picking)
+        if may_guess or not limits.plans_ahead:  # a guess needs the token before it
+            return False
+        for place, job in enumerate(step.picking, -len(step.picking)):
+            if job in self.running:
+                job.expect(place)
+                if not job.remaining:
+                    self.remove(job)
+        return True
 
     def end_draft(self, job: Job) -> None:
         """Once the job has its new picks, frees the slots of the guesses that it did not keep."""
@@ -211,7 +229,7 @@ class Scheduler:
             spare = min(self._limits.draft_rows - step.tokens, self.tree.available)
             if spare <= 0:
                 return
-            if job.drafter:
+            if job.drafter and not job.is_pending:
                 (context,) = job.contexts
                 context.draft = job.drafter.guess(context.keys, min(spare, job.remaining - 1))
                 start, context.filled = context.filled, context.filled + len(context.draft)

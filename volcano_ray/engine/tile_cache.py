@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from volcano_ray.engine.transfer import to_device
 from volcano_ray.models.prompt import Tile
 
 _KEPT_TILES = 64
@@ -25,8 +25,8 @@ class TileCache:
         new = list({tile.key: tile for tile in tiles if tile.key not in self._kept}.values())
         for start in range(0, len(new), self._batch):
             some = new[start : start + self._batch]
-            pixels = torch.from_numpy(np.stack([tile.pixels for tile in some]))
-            encoded = self.encode(pixels.to(self._like.device).to(self._like.dtype))
+            pixels = to_device(np.stack([tile.pixels for tile in some]), self._like.device)
+            encoded = self.encode(pixels.to(self._like.dtype))
             self._kept.update(zip((tile.key for tile in some), encoded, strict=True))
         self.passes += len(new)
         found = [self._kept[tile.key] for tile in tiles]

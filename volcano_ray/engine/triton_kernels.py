@@ -18,6 +18,7 @@ from volcano_ray.engine import triton_programs as programs
 from volcano_ray.engine.kernels import Attention, Linear
 from volcano_ray.engine.plan import Plan
 from volcano_ray.engine.rotary import rotations
+from volcano_ray.engine.transfer import to_device
 from volcano_ray.models.shape import DecoderShape
 
 _GATE_BLOCK = 1024
@@ -25,10 +26,29 @@ _ROTARY_HEADS = 16
 _ALIGNMENT = 4  # int32s. Triton compiles again for a pointer that is not on 16 bytes
 
 
+class Tiling(NamedTuple):
+    """How `attend` is compiled and launched."""
+
+    queries: int  # the most that one program takes
+    keys: int  # at a time
+    warps: int
+    stages: int
+    finish: bool = False
+    splits: int = 1
+    order: int = 0
+
+
+# For blocks of few rows and of many.
+SHARED = Tiling(16, 64, 4, 3), Tiling(64, 64, 4, 3)
+OWN = Tiling(16, 64, 4, 3, finish=True), Tiling(64, 64, 4, 3, finish=True)
+# For a step with too few blocks to occupy the GPU. One launch takes both kinds.
+SPLIT = Tiling(16, 64, 4, 3, splits=8)
+LARGEST_SPLIT = 32  # rows
+
+
 class Launch(NamedTuple):
     blocks: Tensor  # [programs, 5]
-    queries: int  # the most that one program takes
-    own: bool
+    tiling: Tiling
 
 
 class TritonKernels:
@@ -36,26 +56,6 @@ class TritonKernels:
         self._shape = shape
         self._rotations = rotations(shape, device)
         self._group = shape.heads // shape.kv_heads
-        self.few_queries = max(16, triton.next_power_of_2(self._group))
-        self._many_queries = max(64, self.few_queries)
-
-    @torch.inference_mode()
-    def compile(self, dtype: torch.dtype) -> None:
-        """Launches every kernel once, on zeros."""
-        shape, device = self._shape, self._rotations.device
-        zeros = partial(torch.zeros, dtype=dtype, device=device)
-        first = torch.zeros(1, dtype=torch.int32, device=device)
-        block = first.new_tensor([[0, 1, 0, 1, 1]])
-        sizes = self.few_queries, self._many_queries
-        launches = [Launch(block, queries, own) for own in (False, True) for queries in sizes]
-        with torch.cuda.device_of(first):
-            for update in (None, zeros(1, shape.width)):
-                self.add_norm(zeros(1, shape.width), update, zeros(shape.width))
-            self.gate(zeros(1, 2 * shape.mlp_width))
-            self.attention_over(first, first, first, launches)(
-                zeros(1, shape.heads + 2 * shape.kv_heads, shape.head_size),
-                zeros(1, 2 * shape.kv_heads, shape.head_size),
-            )
 
     def linear(self, weight: Tensor) -> Linear:
         return partial(functional.linear, weight=weight)
@@ -83,56 +83,86 @@ class TritonKernels:
         return out
 
     def attention(self, plan: Plan) -> Attention:
-        kinds, programs_of_kind = [], []
-        for own, blocks in ((False, plan.shared), (True, plan.own)):
-            few = blocks[:, 1] * self._group <= self.few_queries
-            for queries, chosen in ((self.few_queries, few), (self._many_queries, ~few)):
-                if chosen.any():
-                    kinds.append((queries, own))
-                    programs_of_kind.append(
-                        self.split(blocks[chosen], queries, own, plan.shared_rows)
-                    )
-        arrays = [plan.positions, plan.slots, plan.key_slots, *programs_of_kind]
-        packed = torch.from_numpy(pack(arrays)).to(self._rotations.device)
-        positions, slots, key_slots, *blocks_of_kind = unpack(packed, [a.shape for a in arrays])
-        launches = [Launch(b, *kind) for b, kind in zip(blocks_of_kind, kinds, strict=True)]
+        cut = [each for each in self.blocks(plan, len(plan.ids)) if len(each[0])]
+        arrays = [plan.positions, plan.slots, plan.key_slots, *(blocks for blocks, _ in cut)]
+        packed = to_device(pack(arrays), self._rotations.device)
+        positions, slots, key_slots, *blocks = unpack(packed, [array.shape for array in arrays])
+        launches = list(map(Launch, blocks, (tiling for _, tiling in cut)))
         return self.attention_over(positions, slots, key_slots, launches)
 
-    def split(self, blocks: np.ndarray, queries: int, own: bool, shared_rows: int) -> np.ndarray:
-        """Cuts a plan's blocks into one for each program."""
-        most_rows = queries // self._group
+    def launches(self, rows: int) -> list[tuple[int, Tiling]]:
+        """The tilings for a step of this size, each with the most blocks that it can be given."""
+        if rows <= LARGEST_SPLIT:
+            return [(2 * rows, SPLIT)]
+        shared, own = (rows // self._most_rows(few) for few, _ in (SHARED, OWN))
+        return list(zip((rows // 2, shared, rows, own), (*SHARED, *OWN), strict=True))
+
+    def blocks(self, plan: Plan, rows: int) -> list[tuple[np.ndarray, Tiling]]:
+        """The blocks of each of `launches`, one for each program."""
+        follows = plan.own[:, 0] < plan.shared_rows
+        own_kinds = np.where(follows, programs.FOLLOWING.value, programs.ALONE.value)
+        shared = np.column_stack([plan.shared, np.full(len(plan.shared), programs.SHARED.value)])
+        own = np.column_stack([plan.own, own_kinds])
+        if rows <= LARGEST_SPLIT:
+            return [(self._cut(np.vstack([shared, own]), SPLIT), SPLIT)]
+        cut = []
+        for blocks, (few, many) in ((shared, SHARED), (own, OWN)):
+            is_few = blocks[:, 1] <= self._most_rows(few)
+            cut += [(blocks[is_few], few), (self._cut(blocks[~is_few], many), many)]
+        return cut
+
+    def _cut(self, blocks: np.ndarray, tiling: Tiling) -> np.ndarray:
+        most_rows = self._most_rows(tiling)
+        if blocks[:, 1].max(initial=0) <= most_rows:
+            return blocks
         counts = -(-blocks[:, 1] // most_rows)
-        first_row, rows, first_key, keys = blocks.repeat(counts, 0).T
+        first_row, rows, first_key, keys, kind = blocks.repeat(counts, 0).T
         skipped = (np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)) * most_rows
         taken = np.minimum(rows - skipped, most_rows)
-        seen = keys - (rows - skipped - taken) if own else keys
-        return np.stack([first_row + skipped, taken, first_key, seen, first_row < shared_rows], 1)
+        seen = np.where(kind == programs.SHARED.value, keys, keys - (rows - skipped - taken))
+        return np.stack([first_row + skipped, taken, first_key, seen, kind], 1)
 
     def attention_over(
         self, positions: Tensor, slots: Tensor, key_slots: Tensor, launches: Sequence[Launch]
     ) -> Attention:
         """Shared launches come first. Reads the tensors when called, so a graph can refill them."""
-        shape, rows = self._shape, len(slots)
+        shape, rows, splits = self._shape, len(slots), launches[0].tiling.splits
         sizes = {"HEADS": shape.heads, "KV_HEADS": shape.kv_heads, "SIZE": shape.head_size}
-        shared_out = self._rotations.new_empty(rows, shape.heads, shape.head_size)
-        shared_weight = self._rotations.new_empty(rows, shape.heads)
+        parts = 2 * splits if splits > 1 else 1
+        part_out = self._rotations.new_empty(rows, shape.heads, parts, shape.head_size)
+        part_weight = self._rotations.new_empty(rows, shape.heads, parts)
 
         def attend(qkv: Tensor, cache: Tensor) -> Tensor:
             programs.rotate_and_store[(rows, triton.cdiv(qkv.shape[1], _ROTARY_HEADS))](
                 qkv, cache, self._rotations, positions, slots, **sizes, BLOCK=_ROTARY_HEADS
             )
             out = qkv.new_empty(rows, shape.heads * shape.head_size)
-            for blocks, queries, own in launches:
-                programs.attend[(len(blocks), shape.kv_heads)](
-                    *(qkv, cache, blocks, key_slots, shared_out, shared_weight, out),
+            for blocks, tiling in launches:
+                grid = (shape.kv_heads, len(blocks))
+                programs.attend[(*(grid[::-1] if tiling.order else grid), splits)](
+                    *(qkv, cache, blocks, key_slots, part_out, part_weight, out),
                     **sizes,
-                    QUERIES=queries,
-                    KEYS=32 if qkv.dtype == torch.float32 else 64,  # what shared memory holds
-                    OWN=own,
+                    QUERIES=self._queries(tiling),
+                    KEYS=max(16, tiling.keys * 2 // qkv.itemsize),  # what shared memory holds
+                    FINISH=tiling.finish,
+                    SPLITS=splits,
+                    ORDER=tiling.order,
+                    num_warps=tiling.warps,
+                    num_stages=tiling.stages,
+                )
+            if splits > 1:
+                programs.merge[(rows * shape.heads,)](
+                    part_out, part_weight, out, SIZE=shape.head_size, PARTS=parts
                 )
             return out
 
         return attend
+
+    def _queries(self, tiling: Tiling) -> int:
+        return max(tiling.queries, triton.next_power_of_2(self._group))
+
+    def _most_rows(self, tiling: Tiling) -> int:
+        return self._queries(tiling) // self._group
 
 
 def pack(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -6,7 +6,9 @@
 import triton
 import triton.language as tl
 
-BLOCK_FIELDS = tl.constexpr(5)  # first row, rows, first key, keys, has a shared part
+BLOCK_FIELDS = tl.constexpr(5)  # first row, rows, first key, keys, kind
+# The kinds: a shared block, an own block with no shared one, and an own block that follows one.
+SHARED, ALONE, FOLLOWING = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
@@ -81,54 +83,55 @@ def attend(
     cache,
     blocks,
     key_slots,
-    shared_out,
-    shared_weight,
+    part_out,
+    part_weight,
     out,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    OWN: tl.constexpr,
+    FINISH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ORDER: tl.constexpr = 0,
 ):
-    """One block and one KV head, by online softmax over slots read straight from the pool.
+    """One KV head, block and split of its keys, by online softmax straight from the pool.
 
-    A shared block leaves its output and log-sum-exp (base 2) in float32. An own block starts
-    from those, which merges the two.
+    It leaves a part: an output and its log-sum-exp (base 2), in float32. With FINISH, an own block
+    instead starts from its shared block's part, which merges the two, and writes `out`.
     """
-    block = blocks + tl.program_id(0) * BLOCK_FIELDS
-    rows = tl.load(block + 1)
+    kv_head, split = tl.program_id(ORDER), tl.program_id(2)
+    block = blocks + tl.program_id(1 - ORDER) * BLOCK_FIELDS
+    first_row, rows = tl.load(block), tl.load(block + 1)
+    first_key, keys, kind = tl.load(block + 2), tl.load(block + 3), tl.load(block + 4)
     if rows == 0:  # padding
         return
-    first_key = tl.load(block + 2)
-    keys = tl.load(block + 3)
-    kv_head = tl.program_id(1)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     row_in_block = tl.arange(0, QUERIES) // GROUP
     head = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
-    row = (tl.load(block) + row_in_block).to(tl.int64)
+    row = (first_row + row_in_block).to(tl.int64)
     live = row_in_block < rows
     column = tl.arange(0, SIZE)[None, :]
     q_at = (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + column
     q = tl.load(qkv + q_at, live[:, None], other=0.0)
-    weight_at = row * HEADS + head
-    out_at = weight_at[:, None] * SIZE + column
+    query = row * HEADS + head
+    seen = tl.minimum(tl.where(kind == SHARED, keys, keys - rows + 1) + row_in_block, keys)
 
-    if OWN:
-        # Not `live & (flag != 0)`: the interpreter broadcasts a scalar comparison as integers.
-        resumes = row_in_block < tl.where(tl.load(block + 4) != 0, rows, 0)
-        peak = tl.load(shared_weight + weight_at, resumes, other=float("-inf"))
+    LOWEST: tl.constexpr = -1e30  # finite, since a row may see no key of a split
+    if FINISH:
+        # Not `live & (kind == ...)`: the interpreter broadcasts a scalar comparison as integers.
+        resumes = row_in_block < tl.where(kind == FOLLOWING, rows, 0)
+        peak = tl.load(part_weight + query, resumes, other=LOWEST)
         total = resumes.to(tl.float32)
-        mixed = tl.load(shared_out + out_at, resumes[:, None], other=0.0)
-        seen = tl.minimum(keys - rows + 1 + row_in_block, keys)
+        mixed = tl.load(part_out + query[:, None] * SIZE + column, resumes[:, None], other=0.0)
     else:
-        peak = tl.full((QUERIES,), float("-inf"), tl.float32)
+        peak = tl.full((QUERIES,), LOWEST, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
         mixed = tl.zeros((QUERIES, SIZE), tl.float32)
-        seen = tl.zeros((QUERIES,), tl.int32) + keys
 
     SCALE: tl.constexpr = 1.4426950408889634 / SIZE**0.5  # log2(e), for exp2
-    for start in range(0, keys, KEYS):
+    span = tl.cdiv(keys, SPLITS * KEYS) * KEYS
+    for start in range(split * span, tl.minimum(split * span + span, keys), KEYS):
         key = start + tl.arange(0, KEYS)
         # Padding repeats the last key, so that no unwritten slot is read.
         slot = tl.load(key_slots + first_key + tl.minimum(key, keys - 1)).to(tl.int64)
@@ -143,9 +146,27 @@ def attend(
         mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
         peak = new_peak
 
-    mixed = mixed / total[:, None]
-    if OWN:
-        tl.store(out + out_at, mixed.to(out.dtype.element_ty), live[:, None])
+    total = tl.maximum(total, 1.0)  # the peak's own weight is 1, so this changes only an empty sum
+    mixed = mixed * (1 / total)[:, None]
+    if FINISH:
+        tl.store(out + query[:, None] * SIZE + column, mixed.to(q.dtype), live[:, None])
     else:
-        tl.store(shared_out + out_at, mixed, live[:, None])
-        tl.store(shared_weight + weight_at, peak + tl.log2(total), live)
+        part = query
+        if SPLITS > 1:  # the shared block's parts, then the own block's
+            part = query * 2 * SPLITS + split
+            tl.store(part_weight + part, LOWEST, row_in_block < tl.where(kind == ALONE, rows, 0))
+            part += tl.where(kind == SHARED, 0, SPLITS)
+        tl.store(part_out + part[:, None] * SIZE + column, mixed, live[:, None])
+        tl.store(part_weight + part, peak + tl.log2(total), live)
+
+
+@triton.jit
+def merge(part_out, part_weight, out, SIZE: tl.constexpr, PARTS: tl.constexpr):
+    """Joins one query's parts. A part with no weight may never have been written."""
+    query = tl.program_id(0).to(tl.int64)
+    part, column = query * PARTS + tl.arange(0, PARTS), tl.arange(0, SIZE)
+    logarithms = tl.load(part_weight + part)
+    parts = tl.load(part_out + part[:, None] * SIZE + column[None, :])
+    weights = tl.exp2(logarithms - tl.max(logarithms, 0))[:, None]
+    mixed = tl.sum(tl.where(weights > 0, parts * weights, 0.0), 0) / tl.sum(weights)
+    tl.store(out + query * SIZE + column, mixed.to(out.dtype.element_ty))

@@ -1,0 +1,87 @@
+"""Checks the fast paths against the plain ones when a model loads. Each raises if they differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from volcano_ray.engine.decoder import Decoder
+from volcano_ray.engine.kernels import Kernels
+from volcano_ray.engine.plan import Plan
+from volcano_ray.engine.torch_kernels import TorchKernels
+from volcano_ray.models.shape import DecoderShape
+
+# A prefix's length, then those of the sequences that follow it. Together they launch every kernel.
+# Each adds up to a graph's size, so that padding does not change how a product is rounded.
+_STEPS = (11, 1, 1, 3), (93, 1, 2), (73, 1, 2, 20)
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 0.03}  # relative, by row
+
+
+@torch.inference_mode()
+def check_kernels(
+    kernels: Kernels, shape: DecoderShape, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Each operation alone, on random values. This also compiles them."""
+
+    def results(of: Kernels) -> dict[str, Tensor]:
+        generator = torch.Generator(device).manual_seed(0)
+
+        def random(*size: int) -> Tensor:
+            return torch.randn(size, generator=generator, device=device, dtype=dtype)
+
+        hidden, weight = random(3, shape.width), random(shape.width)
+        found = {
+            "the norm": of.add_norm(hidden, None, weight),
+            "the residual's norm": of.add_norm(hidden, random(3, shape.width), weight),
+            "the residual": hidden,
+            "the gate": of.gate(random(3, 2 * shape.mlp_width)),
+        }
+        for lengths in _STEPS:
+            qkv = random(sum(lengths), shape.heads + 2 * shape.kv_heads, shape.head_size)
+            cache = torch.full_like(qkv[:, shape.heads :], torch.nan).contiguous()
+            found[f"attention over {lengths}"] = of.attention(_plan(*lengths))(qkv, cache)
+        return found
+
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        expected = results(TorchKernels(shape, device, dtype))
+        for name, got in results(kernels).items():
+            _compare(name, got, expected[name])
+
+
+def check_graphs(
+    replay: Callable[[Plan, Tensor], Tensor | None], decoder: Decoder, pool: Tensor
+) -> None:
+    """Whole steps, against the same kernels with no graph. Overwrites the pool's first slots."""
+    for plan in (_plan(*lengths) for lengths in _STEPS if sum(lengths) < pool.shape[1]):
+        hidden = decoder.embedding[: len(plan.ids)]
+        expected = decoder.forward(hidden.clone(), pool, decoder.kernels.attention(plan))
+        pool[:, : len(plan.slots)] = torch.nan
+        if (got := replay(plan, hidden)) is not None:
+            _compare(f"a step of {len(got)} tokens", got, expected)
+
+
+def _compare(name: str, got: Tensor, expected: Tensor) -> None:
+    errors = (got.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
+    error = errors.where(expected.any(1), 0).max().item()
+    if not error <= _TOLERANCES[got.dtype]:
+        raise ArithmeticError(f"{name} has a relative error of {error:.2g}")
+
+
+def _plan(prefix: int, *lengths: int) -> Plan:
+    """A step that reads only what it writes. Each row has the slot of its own number."""
+    counts = np.array([*lengths, prefix])
+    starts, rows = counts.cumsum() - counts, np.arange(counts.sum(), dtype=np.int32)
+    return Plan(
+        ids=rows,
+        positions=np.concatenate([*(prefix + rows[:length] for length in lengths), rows[:prefix]]),
+        slots=rows,
+        patches=[],
+        key_slots=rows,
+        shared=np.array([[0, sum(lengths), sum(lengths), prefix]]),
+        own=np.column_stack([starts, counts, starts, counts]),
+        shared_rows=sum(lengths),
+        logit_rows=rows,
+    )
