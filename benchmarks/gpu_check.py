@@ -78,7 +78,11 @@ def engine_for(shape: str, settings: ModelSettings, scratch: Path) -> Engine:
         gc.collect()
         return Weights("the random model", {name: partial(tensors.pop, name) for name in tensors})
 
-    return build_engine(family_of(open_checkpoint(settings), settings), read_weights, settings)
+    engine = build_engine(family_of(open_checkpoint(settings), settings), read_weights, settings)
+    runner = engine.core.runner
+    if hardware.can_use_triton(runner.pool.device, engine.family.shape) and not runner.replay:
+        raise AssertionError("the kernels or the graphs failed the engine's own check")
+    return engine
 
 
 def check_logits(shape: str, settings: ModelSettings, scratch: Path) -> Figures:

@@ -10,19 +10,19 @@ import pytest
 import torch
 
 from tests.support.data import chat, encoded, photo
-from tests.support.engines import Recorder, complete, fixed, ids_of, small_engine
+from tests.support.engines import Recorder, complete, complete_in_order, fixed, ids_of, small_engine
 from volcano_ray import Image, InputError, MethodSettings, Replica
 from volcano_ray.chat import Request, Sampling
-from volcano_ray.engine import hardware
+from volcano_ray.engine import hardware, runner
 from volcano_ray.errors import SampleError, VolcanoError
 from volcano_ray.sample import Sample
 
 ASKED = chat(photo(0), "Is there a dog?")
 
 
-@pytest.fixture
-def engine(toy_folder):
-    return small_engine(toy_folder, 20_000)
+@pytest.fixture(params=[False, True], ids=["in turn", "planning ahead"])
+def engine(toy_folder, request):
+    return small_engine(toy_folder, 20_000, plans_ahead=request.param)
 
 
 @pytest.mark.parametrize("model", ["llava", "smolvlm"])
@@ -215,6 +215,39 @@ def test_a_failed_step_leaves_no_spoilt_cache(engine, toy, monkeypatch):
         with pytest.raises(MemoryError):
             complete(engine, fixed(8, ASKED))
     assert complete(engine, fixed(8, ASKED)) == complete(toy.generator, fixed(8, ASKED))
+
+
+def test_a_failure_reaches_a_job_whose_last_step_was_looked_past(toy_folder, monkeypatch):
+    engine = small_engine(toy_folder, 1000, plans_ahead=True)
+    monkeypatch.setattr(runner, "pick_tokens", lambda *_: (torch.zeros(2).long(), lambda: 1 / 0))
+
+    async def both():
+        await engine.prompt(ASKED)
+        answers = (engine.generate(fixed(count, ASKED)) for count in (1, 9))
+        return await asyncio.gather(*answers, return_exceptions=True)
+
+    assert list(map(type, asyncio.run(both()))) == [ZeroDivisionError] * 2
+    assert engine.slots_in_use() == 0
+
+
+@pytest.mark.parametrize("slots", [300, 5000])
+def test_planning_ahead_changes_no_answer(toy_folder, toy, slots):
+    chats = [chat(photo(n % 2), f"Is there a {t}?") for n, t in enumerate(("dog", "cat", "cup"))]
+    words = complete(toy.generator, fixed(12, chats[0]))[0].text.split()
+    requests = [
+        Request((chats[0],), Sampling(max_new_tokens=30, stop=(words[5],))),
+        Request((chats[1],), Sampling(max_new_tokens=140)),
+        fixed(1, chats[2]),
+        fixed(125, chats[2], temperature=1.0, top_p=0.9),
+        fixed(9, chats[0], chat(None, "Why?"), blend=lambda logits: (logits.mean(0), None)),
+    ]
+    engine = small_engine(toy_folder, slots, step_tokens=40, plans_ahead=True)
+    ahead = complete_in_order(engine, *requests)
+    assert ahead == complete(toy.generator, *requests)
+    assert ahead[0].finish == "stop"
+    assert engine.counters.generated_tokens == sum(done.new_tokens for done in ahead)
+    assert bool(engine.counters.preemptions) == (slots < 5000)
+    assert engine.slots_in_use() == 0
 
 
 def test_an_engine_that_keeps_failing_stops_the_run(toy_folder, monkeypatch):

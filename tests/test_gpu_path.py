@@ -8,7 +8,8 @@ import torch
 from tests.support.data import chat, photo
 from tests.support.engines import Recorder, complete, fixed, small_engine
 from tests.support.processes import python
-from volcano_ray.engine import torch_attention
+from volcano_ray.engine import hardware, torch_attention
+from volcano_ray.engine.torch_kernels import TorchKernels
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 
@@ -32,6 +33,47 @@ def test_the_triton_kernels_compile_for_sm_90(tmp_path):
     python(
         "-m", "tests.support.triton_checks", "compile_for_hopper", TRITON_CACHE_DIR=str(tmp_path)
     )
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [
+        ("a crash", "slower kernels. Triton failed: division by zero"),
+        ("a wrong gate", "slower kernels. Triton failed: the gate has a relative error of 0.01"),
+        ("NaN", "slower kernels. Triton failed: attention over"),
+        ("a graph that ignores its input", "no CUDA graphs. They failed: a step of 16 tokens"),
+        ("no memory for graphs", "no CUDA graphs. They failed: division by zero"),
+    ],
+)
+def test_a_faulty_fast_path_is_named_once_and_left_out(
+    toy_folder, toy, monkeypatch, caplog, fault, warning
+):
+    from volcano_ray.engine import graphs, triton_kernels
+
+    class Kernels(TorchKernels):
+        def __init__(self, shape, device):
+            super().__init__(shape, device, torch.float32)
+
+        def gate(self, gate_and_up):
+            factor = 1 / 0 if fault == "a crash" else 1.01 if fault == "a wrong gate" else 1
+            return super().gate(gate_and_up) * factor
+
+        def attention(self, plan):
+            attend = super().attention(plan)
+            return lambda *both: attend(*both) * (torch.nan if fault == "NaN" else 1)
+
+    class Graphs:
+        def __init__(self, *_):
+            self.replay = 1 / 0 if "memory" in fault else lambda _, hidden: torch.ones_like(hidden)
+
+    monkeypatch.setattr(hardware, "can_use_triton", lambda *_: True)
+    monkeypatch.setattr(triton_kernels, "TritonKernels", Kernels)
+    monkeypatch.setattr(graphs, "StepGraphs", Graphs)
+    request = fixed(8, chat(photo(0), "Why?"))
+    assert complete(small_engine(toy_folder, 1000), request) == complete(toy.generator, request)
+    (message,) = caplog.messages
+    assert warning in message
 
 
 def test_the_attention_of_gpus_with_no_triton(toy_folder, monkeypatch):

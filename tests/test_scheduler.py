@@ -30,11 +30,25 @@ def new_job(prompts, new, serial, priority=0):
     return Job([Prompt(tuple(p)) for p in prompts], sampling, None, Rank(-priority, 0, serial))
 
 
-def run_step(scheduler, pool):
-    """Writes each row's slot, then checks that its attention would read exactly its own prefix."""
+def next_pick(job):
+    return Pick((len(job.contexts[0].keys) - job.is_pending) // 7 % 3)
+
+
+def run_step(scheduler, pool, unread=None):
+    """Writes each row's slot, then checks that its attention would read exactly its own prefix.
+
+    `unread` holds the picks of the step before, if it was looked past.
+    """
     step = scheduler.schedule()
-    if step.chunks:
-        packed = plan(step)
+    packed = plan(step) if step.chunks else None
+    if unread:
+        if packed:
+            for row in np.flatnonzero(packed.ids < 0):
+                packed.ids[row] = unread[packed.ids[row]][1].id
+        for job, pick in unread:
+            job.append(pick)
+        unread.clear()
+    if packed:
         prefixes = {}
         for context, start, stop, _ in step.chunks:
             for position in range(start, stop + len(context.draft)):
@@ -63,10 +77,12 @@ def run_step(scheduler, pool):
             for n in range(1 + len(c.draft))
         ]
         assert [pool[slot] for slot in packed.slots[packed.logit_rows]] == wanted
-    for job in step.picking:
+    if scheduler.look_past(step):
+        unread += [(job, next_pick(job)) for job in step.picking]
+    for job in [] if unread else step.picking:
         draft = job.contexts[0].draft
         for guess in [*draft, None]:
-            job.append(Pick(len(job.contexts[0].keys) // 7 % 3))
+            job.append(next_pick(job))
             if job.picks[-1].id != guess:
                 break
         if draft:
@@ -77,30 +93,35 @@ def run_step(scheduler, pool):
     return step
 
 
-@settings(max_examples=120)
+@settings(max_examples=200)
 @given(
     st.lists(arrivals, min_size=1, max_size=10),
     st.sampled_from([40, 150, 400, 5000]),
     st.sampled_from([3, 16, 500]),
     st.sampled_from([3, 64]),
+    st.booleans(),
 )
 def test_every_job_ends_on_the_right_values_and_no_slot_leaks(
-    wanted, capacity, step_tokens, contexts
+    wanted, capacity, step_tokens, contexts, plans_ahead
 ):
     limits = Limits(
-        step_tokens=step_tokens, step_tiles=2, contexts=contexts, draft_rows=step_tokens
+        step_tokens=step_tokens,
+        step_tiles=2,
+        contexts=contexts,
+        draft_rows=2 if plans_ahead else step_tokens,
+        plans_ahead=plans_ahead,
     )
     scheduler, pool, dropped = Scheduler(capacity, limits, Counters()), {}, set()
     jobs = [new_job(w["prompts"], w["new"], n, w["priority"]) for n, w in enumerate(wanted)]
-    now = 0
-    while now <= 20 or scheduler.busy:
+    now, unread = 0, []
+    while now <= 20 or scheduler.busy or unread:
         for job, want in zip(jobs, wanted, strict=True):
             if want["at"] == now:
                 scheduler.add(job)
             if want["cancel_after"] == now - want["at"]:
                 scheduler.remove(job)
                 dropped.add(job)
-        step = run_step(scheduler, pool)
+        step = run_step(scheduler, pool, unread)
         assert step.tokens <= step_tokens + sum(len(job.contexts) for job in step.picking)
         assert sum(len(job.contexts) for job in scheduler.running) <= contexts
         for job in step.too_large:

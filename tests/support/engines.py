@@ -23,7 +23,7 @@ def small_engine(model, slots, step_tokens=1024, contexts=64, dtype="float32", p
         step_tokens=step_tokens,
         step_tiles=2,
         contexts=contexts,
-        draft_rows=64,
+        draft_rows=4 if plans_ahead else 64,
         plans_ahead=plans_ahead,
     )
     return build_engine(family, checkpoint.read_weights, settings, limits)

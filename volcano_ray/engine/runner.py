@@ -24,8 +24,8 @@ class Runner:
         self.decoder, self.capacity = decoder, capacity
         self.counters = Counters()
         self.pool = decoder.new_pool(capacity + 1)  # padding rows write to the last slot
-        # Gives the logit rows' states from a recorded CUDA graph, or None if there is none to use.
-        self.replay: Callable[[Plan, Tensor], Tensor | None] = lambda *_: None
+        # Gives the logit rows' states from a CUDA graph, or None for a step that fits none.
+        self.replay: Callable[[Plan, Tensor], Tensor | None] | None = None
         # Features outlive eviction from the pool, and serve a tile in another place.
         self.tiles = TileCache(vision, self.pool, vision_batch)
         self._picked = torch.empty(0)  # the last step's tokens, on the device
@@ -40,7 +40,7 @@ class Runner:
         if self.pool.is_cpu:
             meanwhile()
         hidden = self.embed(packed.ids, packed.patches)
-        states = self.replay(packed, hidden)
+        states = self.replay(packed, hidden) if self.replay else None
         if states is None:
             wanted = to_device(packed.logit_rows, self.pool.device)
             attend = self.decoder.kernels.attention(packed)
