@@ -95,11 +95,11 @@ def check_logits(shape: str, settings: ModelSettings, scratch: Path) -> Figures:
     chats.append(Conversation((Turn("user", texts[0]),)))
     asked: list[tuple[Conversation, ...]] = [(chat,) for chat in chats]
     asked.append((chats[4], chats[0], chats[-1]))
-    blends: list[Blend] = [*[lambda logits: (logits[0], None)] * len(chats), AdaptiveBlend(2)]
+    blends: list[Blend] = [*[lambda logits, _: (logits[0], None)] * len(chats), AdaptiveBlend(2)]
     recorded: list[list[torch.Tensor]] = [[] for _ in asked]
 
-    def record(index: int, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        blended, notes = blends[index](logits)
+    def record(index: int, logits: torch.Tensor, steps: torch.Tensor) -> tuple[Any, Any]:
+        blended, notes = blends[index](logits, steps)
         recorded[index].append(blended[0].clone())
         return blended, notes
 
@@ -118,7 +118,8 @@ def check_logits(shape: str, settings: ModelSettings, scratch: Path) -> Figures:
         peer, steps = TransformersPeer(model, engine.family, 1), []
         for contexts, blend, picked in zip(asked, blends, tokens, strict=True):
             ids = [token.id for token in picked]
-            steps.append(blend(torch.stack([peer.logits(chat, ids) for chat in contexts]))[0])
+            logits = torch.stack([peer.logits(chat, ids) for chat in contexts])
+            steps.append(blend(logits, torch.arange(len(ids), device=logits.device))[0])
         return torch.cat(steps)
 
     theirs, ours = by_transformers(), torch.stack([step for steps in recorded for step in steps])

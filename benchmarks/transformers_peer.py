@@ -98,7 +98,9 @@ class TransformersPeer:
                     self._model(**each, position_ids=positions, use_cache=True, logits_to_keep=1)
                 )
             logits = torch.stack([output.logits[:, -1] for output in outputs]).float()
-            chosen.append(request.blend(logits[..., : self._family.shape.vocabulary])[0].argmax(-1))
+            steps = stops.new_full((logits.shape[1],), len(chosen))
+            blended, _ = request.blend(logits[..., : self._family.shape.vocabulary], steps)
+            chosen.append(blended.argmax(-1))
             if (
                 not request.sampling.ignore_eos
                 and torch.isin(torch.stack(chosen), stops).any(0).all()

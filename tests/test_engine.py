@@ -148,7 +148,7 @@ def test_a_seed_fixes_the_draws_in_any_batch(engine):
     ],
 )
 def test_draws_follow_the_distribution(engine, temperature, top_p, expected):
-    def blend(logits):
+    def blend(logits, _):
         return torch.tensor([0.1, 0.5, 0.1, 0.3]).log().expand(logits.shape[1], 4), None
 
     sampling = {"temperature": temperature, "top_p": top_p, "blend": blend}
@@ -185,9 +185,9 @@ def test_the_end_token_stops_and_the_context_s_end_is_reported(engine):
         (fixed(1, chat(None, "dog " * 700)), SampleError, "raise --kv-memory"),
         (fixed(900, ASKED), SampleError, "raise --kv-memory"),
         (fixed(1, chat(Image(b"junk", "a.jpg"), "?")), SampleError, "cannot decode image a.jpg"),
-        (fixed(1, ASKED, blend=lambda logits: 1 / 0), ZeroDivisionError, "division"),
+        (fixed(1, ASKED, blend=lambda logits, _: 1 / 0), ZeroDivisionError, "division"),
         (
-            fixed(1, ASKED, blend=lambda logits: (logits[0] * torch.nan, None)),
+            fixed(1, ASKED, blend=lambda logits, _: (logits[0] * torch.nan, None)),
             FloatingPointError,
             "not finite",
         ),
@@ -239,7 +239,7 @@ def test_planning_ahead_changes_no_answer(toy_folder, toy, slots):
         Request((chats[1],), Sampling(max_new_tokens=140)),
         fixed(1, chats[2]),
         fixed(125, chats[2], temperature=1.0, top_p=0.9),
-        fixed(9, chats[0], chat(None, "Why?"), blend=lambda logits: (logits.mean(0), None)),
+        fixed(9, chats[0], chat(None, "Why?"), blend=lambda logits, _: (logits.mean(0), None)),
     ]
     engine = small_engine(toy_folder, slots, step_tokens=40, plans_ahead=True)
     ahead = complete_in_order(engine, *requests)

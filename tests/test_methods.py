@@ -12,6 +12,7 @@ from volcano_ray import InputError, MethodSettings
 from volcano_ray.chat import Completion
 from volcano_ray.choices import read_letter
 from volcano_ray.methods import METHODS
+from volcano_ray.methods.anchor import without_claims
 from volcano_ray.methods.rvd import jensen_shannon
 from volcano_ray.methods.vcd import DiffusionNoise
 from volcano_ray.stage_prompts import StagePrompts
@@ -175,13 +176,20 @@ def test_which_contexts_each_mode_runs():
     assert all(each.turns[:2] == full.turns[:2] for (each,) in contexts(full, "volcano"))
     first, *later = contexts(full, "volcano+rvd")
     assert len(first) == 3
-    assert [each.turns[:-1] for (each,) in later] == [full.turns[:1]] * 9
+    residual = chat(IMAGE, "Hi", "OK.", "Q?")
+    assert [each.asking("Q?") for (each,) in later] == [residual] * 9
     assert contexts(alone, "anchor") == [(alone,)]
-    pairs = contexts(full, "volcano+anchor")
-    assert pairs[:1] == contexts(full, "anchor")
-    assert [(a.turns[:-1], b.turns[:-1]) for a, b in pairs] == [
-        (full.turns[:2], full.turns[:1])
-    ] * 10
+    three = full, residual, chat(None, "Hi", "OK.", "Q?")
+    assert contexts(full, "anchor") == [three]
+    stages = contexts(full, "volcano+anchor")
+    assert [tuple(each.asking("Q?") for each in stage) for stage in stages] == [three] * 10
+
+
+def test_the_answer_that_a_pronoun_may_refer_to_is_kept():
+    history = "Hi", "A cow.", "And?", "A dog."
+    for question, last in (("Is there one?", "A dog."), ("Is there a phone?", "OK.")):
+        expected = chat(IMAGE, "Hi", "OK.", "And?", last, question)
+        assert without_claims(chat(IMAGE, *history, question)) == expected
 
 
 def test_the_divergence_is_in_nats_and_by_row():

@@ -153,13 +153,15 @@ def test_the_rvd_mode_is_the_naive_three_passes(pair, setting):
     assert "".join(answer.trace["tokens"]).strip() == answer.text
 
 
-def test_the_anchor_mode_is_the_naive_two_passes(pair):
+@pytest.mark.parametrize("question", ["What animal is in the image?", "Is there a dog?"])
+def test_the_anchor_mode_is_the_naive_three_passes(pair, question):
     replica, oracle = pair
-    full, ids = chat(CAT, *HISTORY, "What animal is in the image?"), []
+    full, ids = chat(CAT, *HISTORY, question), []
     settings = MethodSettings(mode="anchor", max_new_tokens=6)
     answer = asyncio.run(replica.answer(full, settings, on_token=lambda _, t: ids.append(t.id)))
-    mixed, alphas = oracle.anchor(full, Conversation((full.turns[0], full.turns[2])), ids)
-    assert ids == mixed.argmax(1).tolist()
+    others = (chat(image, HISTORY[0], "OK.", question) for image in (CAT, None))
+    picks, alphas = oracle.anchor(full, *others, ids)
+    assert ids == picks
     assert answer.trace["alpha"] == pytest.approx(alphas, abs=2e-4)
 
 

@@ -26,8 +26,11 @@ class Distortion(Protocol):
 class Blend(Protocol):
     """Merges the logits of a request's contexts. Equal blends are run as one batch."""
 
-    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Maps float32 [contexts, batch, vocabulary] to [batch, vocabulary] and a note per row."""
+    def __call__(self, logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Maps float32 [contexts, batch, vocabulary] to [batch, vocabulary] and a note per row.
+
+        `steps` has the number of tokens that each row has made so far.
+        """
 
 
 @dataclass(frozen=True)
@@ -78,10 +81,6 @@ class Conversation:
     def without_history(self) -> Conversation:
         """The last question alone, with every image of the conversation."""
         return replace(self, turns=(Turn("user", self.question, self.images),))
-
-    def without_answers(self) -> Conversation:
-        """All that the user said and showed, and none of the model's earlier answers."""
-        return replace(self, turns=tuple(turn for turn in self.turns if turn.role == "user"))
 
     def with_images(self, change: Callable[[Image], Image | None]) -> Conversation:
         """Replaces each image, or drops it where `change` gives None."""

@@ -67,8 +67,9 @@ class Recorder:
     def __init__(self, blend=None):
         self.blend, self.steps = blend, []
 
-    def __call__(self, logits):
-        blended, notes = self.blend(logits) if self.blend else (logits[0], None)
+    def __call__(self, logits, steps):
+        assert steps.tolist() == [len(self.steps)]
+        blended, notes = self.blend(logits, steps) if self.blend else (logits[0], None)
         self.steps.append(blended[0].clone())
         return blended, notes
 

@@ -64,6 +64,23 @@ class Oracle:
             blended.append(alphas[-1] * seeing + (1 - alphas[-1]) * with_history)
         return torch.stack(blended).float(), alphas
 
+    def anchor(self, full, residual, blind, generated):
+        """The rule in docs/methods.md, token by token."""
+        passes = [
+            self.logits(each, generated).double().softmax(1) for each in (full, residual, blind)
+        ]
+        picks, alphas = [], []
+        for step, (history, seeing, guessing) in enumerate(zip(*passes, strict=True)):
+            order, moved = history.argsort(descending=True).tolist(), torch.zeros_like(history)
+            rank = seeing.argsort(descending=True).tolist().index(order[0])
+            for token in (history > 0.001).nonzero() if rank < 64 else ():
+                moved[token] = 0.8 * max(seeing[token] - guessing[token], 0)
+            for token in order[:3] if step == 0 and rank < 5 else ():
+                moved[token] = 0.8 * seeing[token]
+            alphas.append(moved.sum().item())
+            picks.append(((1 - alphas[-1]) * history + moved).argmax().item())
+        return picks, alphas
+
 
 class SmolVlmOracle(Oracle):
     def __init__(self, model, dtype=torch.float32):

@@ -52,8 +52,8 @@ class Following(Recorder):
         super().__init__(blend)
         self.forced = forced
 
-    def __call__(self, logits):
-        blended, notes = super().__call__(logits)
+    def __call__(self, logits, steps):
+        blended, notes = super().__call__(logits, steps)
         if self.forced:
             blended = blended.index_fill(1, torch.tensor([self.forced[len(self.steps) - 1]]), 1e9)
         return blended, notes

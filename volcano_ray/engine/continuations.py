@@ -3,8 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 type Ids = tuple[int, ...]
+
+
+class Scored(NamedTuple):
+    """The tokens that one step gives as its pick's alternatives."""
+
+    ids: Ids
+    step: int  # within the continuation
+
+
+UNSCORED = Scored((), 0)
 
 
 def branches(continuations: Sequence[Ids]) -> dict[Ids, Ids]:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from volcano_ray.chat import Completion, Conversation, Image, Request, Sampling, Token, before_stop
-from volcano_ray.engine.continuations import Ids, branches, total
+from volcano_ray.engine.continuations import Ids, Scored, branches, total
 from volcano_ray.engine.core import Core
 from volcano_ray.engine.job import Pick
 from volcano_ray.engine.orders import Order, Result, Work
@@ -86,7 +86,9 @@ class Engine:
         async def after(prefix: Ids, scored: Ids) -> dict[int, float]:
             longer = [replace(prompt, keys=prompt.keys + prefix) for prompt in prompts]
             keys = tuple(prompt.keys for prompt in longer)
-            work = Work(keys, _ONE_STEP, request.blend, request.priority, scored)
+            work = Work(
+                keys, _ONE_STEP, request.blend, request.priority, Scored(scored, len(prefix))
+            )
             (pick,), _ = await self._result(Order(work, longer, asked_at, None))
             return dict(pick.alternatives)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from volcano_ray.chat import Blend, Sampling
+from volcano_ray.engine.continuations import UNSCORED, Scored
 from volcano_ray.engine.drafts import Drafter
 from volcano_ray.engine.prefix_tree import Node
 from volcano_ray.models.prompt import Prompt
@@ -50,7 +51,7 @@ class Job:
         sampling: Sampling,
         blend: Blend | None,
         rank: Rank,
-        scored: tuple[int, ...] = (),
+        scored: Scored = UNSCORED,
     ) -> None:
         self.contexts = [Context(prompt, sampling.max_new_tokens) for prompt in prompts]
         self.sampling = sampling
@@ -74,6 +75,11 @@ class Job:
         for context in self.contexts:  # a generator would take three times as long, on a hot path
             count += len(context.keys) - context.filled
         return count
+
+    @property
+    def step(self) -> int:
+        """Of its next pick."""
+        return self.scored.step + len(self.picks) + self.is_pending
 
     @property
     def remaining(self) -> int:

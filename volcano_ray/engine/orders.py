@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from volcano_ray.chat import Blend, Finish, Sampling
+from volcano_ray.engine.continuations import UNSCORED, Scored
 from volcano_ray.engine.job import Pick
 from volcano_ray.models.prompt import Prompt
 
@@ -24,7 +25,7 @@ class Work:
     sampling: Sampling
     blend: Blend | None
     priority: int
-    scored: tuple[int, ...] = ()  # tokens to give as each pick's alternatives
+    scored: Scored = UNSCORED
 
     def __hash__(self) -> int:
         return self._hash

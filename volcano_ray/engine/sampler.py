@@ -43,8 +43,11 @@ def pick_tokens(logits: Tensor, jobs: Sequence[Job]) -> tuple[Tensor, ReadPicks]
             by_context = logits.view(len(jobs), contexts, -1).transpose(0, 1)
         else:
             by_context = logits[to_device(np.arange(contexts)[:, None] + first_rows, logits.device)]
+        blended, notes = by_context[0], None
         try:
-            blended, notes = blend(by_context.float()) if blend else (by_context[0], None)
+            if blend:
+                steps = to_device([jobs[index].step for index in indices], logits.device)
+                blended, notes = blend(by_context.float(), steps)
         except Exception as error:
             picks |= dict.fromkeys(indices, error)
         else:
@@ -88,7 +91,7 @@ def _logprobs(logits: Tensor, ids: Tensor, jobs: list[Job]) -> Callable[[], list
     """A row's alternatives are the tokens that its job scores, or else the likeliest."""
     logprobs = logits.log_softmax(-1)
     top = logprobs.topk(max(job.sampling.logprobs or 0 for job in jobs))
-    pairs = [(row, id) for row, job in enumerate(jobs) for id in job.scored]
+    pairs = [(row, id) for row, job in enumerate(jobs) for id in job.scored.ids]
     scored = to_device(np.array(pairs, np.int64).reshape(-1, 2), logits.device)
     read_scores = to_list_later(logprobs[scored[:, 0], scored[:, 1]])
     readers = list(map(to_list_later, (logprobs.gather(1, ids[:, None]), top.indices, top.values)))
@@ -96,7 +99,7 @@ def _logprobs(logits: Tensor, ids: Tensor, jobs: list[Job]) -> Callable[[], list
     def read() -> list[_Logprobs]:
         scores, found = iter(read_scores()), []
         for job, (own,), *likeliest in zip(jobs, *(each() for each in readers), strict=True):
-            alternatives = tuple(zip(job.scored, scores, strict=False)) or tuple(
+            alternatives = tuple(zip(job.scored.ids, scores, strict=False)) or tuple(
                 islice(zip(*likeliest, strict=True), job.sampling.logprobs)
             )
             found.append((own, alternatives))

@@ -2,44 +2,68 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from volcano_ray.chat import Answer, Completion, Conversation, Generator, Request
+from volcano_ray.chat import Answer, Completion, Conversation, Generator, Request, Turn
 from volcano_ray.methods.direct import request, weights_trace
 from volcano_ray.settings import MethodSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+_NO_CLAIM = Turn("assistant", "OK.")  # models do worse where turns do not alternate
+_PRONOUN = re.compile(
+    r"\b(it|its|ones?|that|those|they|them|their|he|him|his|she|her)\b", re.IGNORECASE
+)
+_STRENGTH = 0.8  # under 1, so that the history still decides where the image is unclear
+_LEAST_CHANCE = 1e-3
+_SHORTLIST = 3
+_RANK_OF_AN_OPTION, _RANK_OF_A_RIVAL = 5, 64
 
-@dataclass(frozen=True)
-class Mixture:
-    """Of probabilities, so that a token which only the history knows is not vetoed."""
 
-    strength: float
+def without_claims(chat: Conversation) -> Conversation:
+    """All that the user said and showed. Of the answers, only one that a pronoun may refer to."""
+    kept = len(chat.turns) - 2 if _PRONOUN.search(chat.question) else None
+    turns = (t if t.role == "user" or at == kept else _NO_CLAIM for at, t in enumerate(chat.turns))
+    return replace(chat, turns=tuple(turns))
 
-    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        full, residual = logits.softmax(-1)
-        alpha = self.strength * residual.topk(2).values.sum(-1)
-        return full.lerp(residual, alpha[:, None]).log(), alpha
+
+def mix(logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+    """Moves probability to what the residual context has from the image, and nothing else.
+
+    A favourite of the history's that the residual context has never thought of is a remembered
+    fact, and stands.
+    """
+    full, residual, blind = logits.softmax(-1)
+    best = full.topk(_SHORTLIST)
+    rank = (residual > residual.gather(1, best.indices[:, :1])).sum(1, keepdim=True)
+    is_contested = (rank < _RANK_OF_A_RIVAL) & (full > _LEAST_CHANCE)
+    seen = (residual - blind).clamp(min=0) * is_contested
+    # A right "No" may be the blind guess too, so in an opening choice all the residual counts.
+    is_choice = (steps[:, None] == 0) & (rank < _RANK_OF_AN_OPTION) & (full >= best.values[:, -1:])
+    moved = _STRENGTH * residual.where(is_choice, seen)
+    alpha = moved.sum(1)
+    return ((1 - alpha[:, None]) * full + moved).log(), alpha
 
 
 @dataclass(frozen=True)
 class Anchored:
-    """A Generator that weighs each request's history against the images."""
+    """A Generator for questions that follow the history of `chat`."""
 
     model: Generator
-    strength: float
+    chat: Conversation
 
     async def generate(self, request: Request) -> Completion:
-        (chat,) = request.contexts
-        if (residual := chat.without_answers()) != chat:
-            blend = Mixture(self.strength)
-            request = replace(request, contexts=(chat, residual), blend=blend, with_tokens=True)
+        (full,) = request.contexts
+        residual = without_claims(self.chat).asking(full.question)
+        if residual != full:
+            contexts = full, residual, residual.with_images(lambda _: None)
+            request = replace(request, contexts=contexts, blend=mix, with_tokens=True)
         return await self.model.generate(request)
 
 
 async def anchor(model: Generator, chat: Conversation, settings: MethodSettings) -> Answer:
-    completion = await Anchored(model, 0.9).generate(request(settings, chat))
+    completion = await Anchored(model, chat).generate(request(settings, chat))
     return Answer(completion.text, weights_trace(completion))

@@ -26,7 +26,7 @@ def jensen_shannon(one: Tensor, other: Tensor) -> Tensor:
 class AdaptiveBlend:
     beta: float
 
-    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         full, residual, blind = logits
         tau = jensen_shannon(residual, blind)  # (9)
         alpha = (self.beta * tau).clamp(max=1)  # (10)
@@ -37,7 +37,7 @@ class AdaptiveBlend:
 class FixedBlend:
     alpha: float
 
-    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         full, residual = logits
         return full.lerp(residual, self.alpha), full.new_full((len(full),), self.alpha)
 

@@ -35,7 +35,7 @@ class DiffusionNoise:
 class Contrast:
     strength: float
 
-    def __call__(self, logits: Tensor) -> tuple[Tensor, None]:
+    def __call__(self, logits: Tensor, steps: Tensor) -> tuple[Tensor, None]:
         clean, noisy = logits
         implausible = clean < clean.amax(-1, keepdim=True) + math.log(PLAUSIBLE_SHARE)
         contrasted = (1 + self.strength) * clean - self.strength * noisy

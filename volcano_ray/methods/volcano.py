@@ -3,7 +3,7 @@
 from typing import Any
 
 from volcano_ray.chat import Answer, Conversation, Generator
-from volcano_ray.methods.anchor import Anchored, anchor
+from volcano_ray.methods.anchor import Anchored, anchor, without_claims
 from volcano_ray.methods.decide import decide
 from volcano_ray.methods.direct import direct, request
 from volcano_ray.methods.rvd import rvd
@@ -20,7 +20,7 @@ async def volcano_with_rvd(
 ) -> Answer:
     """RVD weighs the history; the loop then sees the user's side of it."""
     initial = await rvd(model, chat, settings)
-    return await self_revise(model, chat.without_answers(), settings, initial)
+    return await self_revise(model, without_claims(chat), settings, initial)
 
 
 async def volcano_with_anchor(
@@ -28,7 +28,7 @@ async def volcano_with_anchor(
 ) -> Answer:
     """Every stage is anchored, so none forgets the history and none simply believes it."""
     initial = await anchor(model, chat, settings)
-    return await self_revise(Anchored(model, 0.9), chat, settings, initial)
+    return await self_revise(Anchored(model, chat), chat, settings, initial)
 
 
 async def self_revise(

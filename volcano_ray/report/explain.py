@@ -12,6 +12,7 @@ from volcano_ray.chat import Conversation
 from volcano_ray.choices import words
 from volcano_ray.errors import InputError, SampleError
 from volcano_ray.images import decode, load_image
+from volcano_ray.methods.anchor import without_claims
 from volcano_ray.replica import Replica, load_for_good
 from volcano_ray.report.attention import Attention, attention_of
 from volcano_ray.report.source import SavedRun, sample_of
@@ -152,7 +153,7 @@ async def _attentions(
 ) -> list[Attention]:
     engine = cast("Engine", replica.generator)
     chat = replace(chat, system=method.system if chat.system is None else chat.system)
-    looping = chat.without_answers() if "rvd" in trace["mode"] else chat
+    looping = without_claims(chat) if "rvd" in trace["mode"] else chat
     critique = method.prompts.critique.format(question=chat.question, best=trace["initial"])
     return [
         await attention_of(engine, chat, trace["initial"]),
