@@ -1,4 +1,5 @@
 import asyncio
+import json
 import math
 from collections import Counter
 
@@ -11,6 +12,7 @@ from volcano_ray import InputError, MethodSettings
 from volcano_ray.chat import Completion
 from volcano_ray.choices import read_letter
 from volcano_ray.methods import METHODS
+from volcano_ray.methods.anchor import without_claims
 from volcano_ray.methods.rvd import jensen_shannon
 from volcano_ray.methods.vcd import DiffusionNoise
 from volcano_ray.stage_prompts import StagePrompts
@@ -93,6 +95,41 @@ def test_the_loop(model, settings, answer, decisions, stop, calls):
     assert len(model.requests) == calls
 
 
+class Scoring(Scripted):
+    """Its log-odds for A are `bias`, and `lead` more or less as the revision is A or B."""
+
+    def __init__(self, lead, bias):
+        super().__init__()
+        self.lead, self.bias = lead, bias
+
+    async def generate(self, request):
+        if not request.continuations:
+            return await super().generate(request)
+        for_a = self.bias + self.lead * (1 if "A. v1" in request.contexts[0].question else -1)
+        by_letter = {"A": min(for_a, 0) - 2, "B": min(-for_a, 0) - 2}
+        return Completion(
+            "", "stop", 1, 0, scores=[by_letter[c[-1]] for c in request.continuations]
+        )
+
+
+@pytest.mark.parametrize("bias", [0, 6, -6])
+@pytest.mark.parametrize(("lead", "answer"), [(3, "v1"), (0.1, "v0"), (-3, "v0")])
+def test_a_scored_revision_must_win_clearly_whichever_letter_the_model_likes(lead, bias, answer):
+    got = Scoring(lead, bias).run(decide="scored", max_rounds=1)
+    assert got.text == answer
+    assert [(v["revision_is"], v["log_odds"]) for v in got.trace["rounds"][0]["votes"]] == [
+        ("A", pytest.approx(lead + bias)),
+        ("B", pytest.approx(lead - bias)),
+    ]
+
+
+@pytest.mark.parametrize(("lead", "bias", "answer"), [(math.inf, 0, "v1"), (0, math.inf, "v0")])
+def test_where_one_letter_has_no_score_the_revision_must_win_both_orders(lead, bias, answer):
+    got = Scoring(lead, bias).run(decide="scored", max_rounds=1)
+    assert got.text == answer
+    assert "Infinity" not in json.dumps(got.trace)
+
+
 def test_the_order_of_options_is_random_and_repeatable():
     def orders(seed=0, image=IMAGE):
         traces = (Scripted().run(chat(image, f"Q{n}?"), seed=seed).trace for n in range(40))
@@ -139,7 +176,20 @@ def test_which_contexts_each_mode_runs():
     assert all(each.turns[:2] == full.turns[:2] for (each,) in contexts(full, "volcano"))
     first, *later = contexts(full, "volcano+rvd")
     assert len(first) == 3
-    assert [(len(each.turns), each.images) for (each,) in later] == [(1, (IMAGE,))] * 9
+    residual = chat(IMAGE, "Hi", "OK.", "Q?")
+    assert [each.asking("Q?") for (each,) in later] == [residual] * 9
+    assert contexts(alone, "anchor") == [(alone,)]
+    three = full, residual, chat(None, "Hi", "OK.", "Q?")
+    assert contexts(full, "anchor") == [three]
+    stages = contexts(full, "volcano+anchor")
+    assert [tuple(each.asking("Q?") for each in stage) for stage in stages] == [three] * 10
+
+
+def test_the_answer_that_a_pronoun_may_refer_to_is_kept():
+    history = "Hi", "A cow.", "And?", "A dog."
+    for question, last in (("Is there one?", "A dog."), ("Is there a phone?", "OK.")):
+        expected = chat(IMAGE, "Hi", "OK.", "And?", last, question)
+        assert without_claims(chat(IMAGE, *history, question)) == expected
 
 
 def test_the_divergence_is_in_nats_and_by_row():

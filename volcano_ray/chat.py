@@ -26,8 +26,11 @@ class Distortion(Protocol):
 class Blend(Protocol):
     """Merges the logits of a request's contexts. Equal blends are run as one batch."""
 
-    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Maps float32 [contexts, batch, vocabulary] to [batch, vocabulary] and a note per row."""
+    def __call__(self, logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Maps float32 [contexts, batch, vocabulary] to [batch, vocabulary] and a note per row.
+
+        `steps` has the number of tokens that each row has made so far.
+        """
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,10 @@ class Token:
 
 @dataclass(frozen=True)
 class Request:
-    """One generation. Every context continues with the same chosen token."""
+    """One generation. Every context continues with the same chosen token.
+
+    With `continuations`, nothing is generated: each is scored as the start of the answer.
+    """
 
     contexts: tuple[Conversation, ...]
     sampling: Sampling
@@ -119,6 +125,7 @@ class Request:
     asked_at: float | None = None  # time.monotonic() of the question; older goes first
     on_token: Callable[[Token], None] | None = None  # called in the caller's event loop
     with_tokens: bool = True  # in the completion; `logprobs` gives them in any case
+    continuations: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -128,6 +135,7 @@ class Completion:
     prompt_tokens: int
     new_tokens: int
     tokens: tuple[Token, ...] = ()  # empty from a remote model
+    scores: tuple[float, ...] = ()  # the log-probability of each of the request's continuations
 
 
 class Generator(Protocol):

@@ -1,7 +1,6 @@
 """The subcommands. Each imports what it needs, so that `--help` and `score` start at once."""
 
 import time
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -78,7 +77,7 @@ def ask(
         check_runs_remotely(method.mode)
     chat = read_chat(image, question, history)
     replica = load_for_good(model)
-    method = replace(method, mode=method.mode or replica.default_mode)
+    method = replica.defaults.fill(method)
     printing.announce(replica.settings, method)
     answer = asyncio.run(replica.answer(chat, method))
     if json:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -59,7 +59,7 @@ _METHOD_FLAGS: dict[str, tuple[Any, str]] = {
     "beta": (str, "RVD: scales alpha. Default: 2. `eval` takes a list to sweep: 0,1,2,4,8."),
     "alpha": (float, "RVD: a fixed weight from 0 to 1, in place of --beta."),
     "max_rounds": (int, "Volcano: 0 gives the initial answer. Default: 3."),
-    "decide": (settings.DecideRule, "Volcano: when a revision wins. Default: random-order."),
+    "decide": (settings.DecideRule, "Volcano: when a revision wins. Default: the checkpoint's."),
     "prompts": (Path, "Volcano: JSON file of other stage prompts."),
     "noise_step": (int, "VCD: diffusion step, below 1000. Default: 500."),
     "contrast": (float, "VCD: weight of the contrast. Default: 1."),
@@ -78,6 +78,7 @@ _DATA_FLAGS: dict[str, tuple[Any, str]] = {
     "synonyms": (str, "CHAIR: the official synonyms.txt."),
     "settings": (str, "Snowball: some of clean,hallu,fact,irrelevant. Default: all in the data."),
     "question_prompts": (str, "Snowball: formatting, question or both. Default: all in the data."),
+    "wordings": (Literal["held-out", "tuning"], "Memory: which set. Default: held-out."),
 }
 _JUDGE_FLAGS: dict[str, tuple[Any, str]] = {
     "judge_model": (str, "The judge's name. Key: JUDGE_API_KEY, or OPENAI_API_KEY at OpenAI."),

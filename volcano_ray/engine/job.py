@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from volcano_ray.chat import Blend, Sampling
+from volcano_ray.engine.continuations import UNSCORED, Scored
 from volcano_ray.engine.drafts import Drafter
 from volcano_ray.engine.prefix_tree import Node
 from volcano_ray.models.prompt import Prompt
@@ -45,13 +46,20 @@ class Context:
 
 class Job:
     def __init__(
-        self, prompts: Sequence[Prompt], sampling: Sampling, blend: Blend | None, rank: Rank
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        blend: Blend | None,
+        rank: Rank,
+        scored: Scored = UNSCORED,
     ) -> None:
         self.contexts = [Context(prompt, sampling.max_new_tokens) for prompt in prompts]
         self.sampling = sampling
         self.blend = blend
         self.rank = rank
+        self.scored = scored
         self.picks: list[Pick] = []
+        self.is_pending = False  # its last key stands for a pick that is still on the device
         self.draws = random.Random(sampling.seed) if sampling.temperature else None
         is_plain = len(prompts) == 1 and not blend and not self.draws and sampling.logprobs is None
         # Text past the end token repeats itself, so guessing it would flatter a benchmark.
@@ -69,13 +77,26 @@ class Job:
         return count
 
     @property
+    def step(self) -> int:
+        """Of its next pick."""
+        return self.scored.step + len(self.picks) + self.is_pending
+
+    @property
     def remaining(self) -> int:
-        return self.sampling.max_new_tokens - len(self.picks)
+        return self.sampling.max_new_tokens - len(self.picks) - self.is_pending
+
+    def expect(self, placeholder: int) -> None:
+        self.is_pending = True
+        for context in self.contexts:
+            context.keys.append(placeholder)
 
     def append(self, pick: Pick) -> None:
         self.picks.append(pick)
         for context in self.contexts:
+            if self.is_pending:
+                context.keys.pop()
             context.keys.append(pick.id)
+        self.is_pending = False
 
 
 class Chunk(NamedTuple):

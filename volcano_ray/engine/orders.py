@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from volcano_ray.chat import Blend, Finish, Sampling
+from volcano_ray.engine.continuations import UNSCORED, Scored
 from volcano_ray.engine.job import Pick
 from volcano_ray.models.prompt import Prompt
 
@@ -24,13 +25,14 @@ class Work:
     sampling: Sampling
     blend: Blend | None
     priority: int
+    scored: Scored = UNSCORED
 
     def __hash__(self) -> int:
         return self._hash
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.keys, self.sampling, self.blend, self.priority))
+        return hash((self.keys, self.sampling, self.blend, self.priority, self.scored))
 
 
 class Result(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from volcano_ray.chat import Answer, Conversation, Generator
-from volcano_ray.methods.direct import request
+from volcano_ray.methods.direct import request, weights_trace
 from volcano_ray.settings import MethodSettings
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def jensen_shannon(one: Tensor, other: Tensor) -> Tensor:
 class AdaptiveBlend:
     beta: float
 
-    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         full, residual, blind = logits
         tau = jensen_shannon(residual, blind)  # (9)
         alpha = (self.beta * tau).clamp(max=1)  # (10)
@@ -37,7 +37,7 @@ class AdaptiveBlend:
 class FixedBlend:
     alpha: float
 
-    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         full, residual = logits
         return full.lerp(residual, self.alpha), full.new_full((len(full),), self.alpha)
 
@@ -52,8 +52,4 @@ async def rvd(model: Generator, chat: Conversation, settings: MethodSettings) ->
         blind = residual.with_images(lambda _: None)
         asked = request(settings, chat, residual, blind, blend=AdaptiveBlend(settings.beta))
     completion = await model.generate(asked)
-    trace = {
-        "tokens": [token.text for token in completion.tokens],
-        "alpha": [round(token.note or 0.0, 4) for token in completion.tokens],
-    }
-    return Answer(completion.text, trace)
+    return Answer(completion.text, weights_trace(completion))
