@@ -83,7 +83,7 @@ def test_pope_s_splits_follow_their_rules(head, coco, truth, tmp_path):
         for split, absent in by_split.items():
             assert len(set(absent)) == len(present) // 3 == min(3, len(truth[image]))
             popularity[split] += sum(map(photos_with, absent))
-            company[split] += sum(map(photos_with, present, absent, strict=True))
+            company[split] += sum(map(photos_with, present[: len(absent)], absent, strict=True))
     assert popularity["popular"] > popularity["adversarial"] > popularity["random"]
     assert company["adversarial"] > company["popular"] > company["random"]
     before = (out / "pope_random.json").read_bytes()

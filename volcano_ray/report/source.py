@@ -25,7 +25,7 @@ def recorded(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _absolute(paths: str | list[str]) -> str | list[str]:
-    return storage.absolute(paths) if isinstance(paths, str) else list(map(storage.absolute, paths))
+    return list(map(storage.absolute, paths)) if isinstance(paths, list) else storage.absolute(paths)
 
 
 class SavedRun:
