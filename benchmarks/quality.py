@@ -1,124 +1,176 @@
-"""Makes the tables of docs/results.md from real runs. Each run resumes if it is interrupted.
+"""Makes the tables of docs/results.md. Answers are saved, so a table is paid for once.
 
-python benchmarks/quality.py ../shared/data runs/quality [pope snowball wpi chair]
+python benchmarks/quality.py DATA runs/quality --model HuggingFaceTB/SmolVLM-500M-Instruct
 """
 
 import argparse
-import json
-import re
-from collections.abc import Iterator, Mapping
-from itertools import cycle
+import asyncio
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
-import command_line
+from held_out import HeldOut
 
-from volcano_ray.inputs.built_in import false_history
-from volcano_ray.methods import METHODS
-from volcano_ray.tasks.pope.question_files import read_questions
+from volcano_ray import MethodSettings, Replica
+from volcano_ray.images import load_image
+from volcano_ray.methods.decide import decide
+from volcano_ray.phrases import with_article
+from volcano_ray.sample import Sample
+from volcano_ray.scoring.evaluation import evaluate
+from volcano_ray.scoring.statistics import Unit, intervals, measure, ratio
+from volcano_ray.scoring.task import Sources
+from volcano_ray.settings import CPU_MODEL
+from volcano_ray.tasks import task_class
+from volcano_ray.tasks.memory import SETTINGS, thing_in
 
-WPI_SAMPLES, WPI_PHOTOS, CHAIR_PHOTOS = 48, 12, 30
-
-
-def evaluate(task: str, out: Path, *flags: object) -> dict[str, Any]:
-    return command_line.summary("eval", task, "--out", out, *flags)
-
-
-def cells(values: Mapping[str, float], intervals: Mapping[str, Any], *names: str) -> str:
-    def cell(name: str) -> str:
-        if name not in values:
-            return ""
-        shown = (values[name], *(intervals[name] or ()))
-        return ("{:.1f} ({:.1f} to {:.1f})" if intervals[name] else "{:.1f}").format(
-            *(v * (1 if name == "length" else 100) for v in shown)
-        )
-
-    return " | ".join(map(cell, names))
-
-
-def row(label: str, scores: Mapping[str, Any], *names: str) -> str:
-    return f"{label} | {cells(scores['metrics'], scores['intervals'], *names)}"
+CHAIR_PHOTOS = 48
+CURES = {mode: {"mode": mode} for mode in ("direct", "rvd", "anchor")}
+LOOPS = {
+    "direct": {"mode": "direct"},
+    "volcano, scored": {"mode": "volcano", "decide": "scored"},
+    "volcano, random-order": {"mode": "volcano", "decide": "random-order"},
+}
+_ROWS_AT_ONCE = 96  # few enough that the modes find each other's prefixes in the cache
 
 
-def pope(data: Path, out: Path) -> Iterator[str]:
-    flags = "--data", data / "pope/with_images", "--images", data / "coco/val2014"
-    for mode in METHODS:
-        ablations = ["--ablations"] if mode == "volcano" else []
-        run = evaluate("pope", out / f"pope-{mode}", *flags, "--mode", mode, *ablations)
-        for name, each in {f"`{mode}`": run, **run.get("variants", {})}.items():
-            yield row(name, each, "accuracy", "f1", "yes_ratio")
+def shown(name: str, value: float, interval: Sequence[float] | None, sign: str = "") -> str:
+    value, *ends = (v * (1 if name == "length" else 100) for v in (value, *(interval or ())))
+    return f"{value:{sign}.1f}" + (" ({:.1f} to {:.1f})".format(*ends) if ends else "")
 
 
-def snowball(data: Path, out: Path) -> Iterator[str]:
-    """POPE's distinct questions, after one true or false sentence about the object."""
-    records = {}
-    for sample in read_questions(str(data / "pope/with_images"), with_images=False).samples:
-        image, question, label = (sample.columns[key] for key in ("image", "question", "label"))
-        thing, is_there = re.sub("^Is there an? | in the image.$", "", question), label == "yes"
-        records[image, question] = {
-            "sample_id": sample.id,
-            "imageId": Path(image).stem,
-            "question": question,
-            "answer": label,
-            "modified_answer": "no" if is_there else "yes",
-            "hallucination_type": "existence" if is_there else "imagination",
-            "image_description": false_history(thing, not is_there)[1]["content"],
-            "modified_description": false_history(thing, is_there)[1]["content"],
-        }
-    file = out / "mmhalsnowball_test.json"
-    file.write_text(json.dumps(list(records.values())))
-    flags = "--data", file, "--images", data / "coco/val2014", "--question-prompts", "formatting"
-    run = evaluate("snowball", out / "snowball", *flags, "--beta", "0,2,8", "--max-new-tokens", 3)
-    for group in (name for name in run["groups"] if name.count(",") == 1):
-        for beta, each in run["variants"].items():
-            shown = cells(
-                each["groups"][group],
-                each["group_intervals"][group],
-                "accuracy",
-                "flip_rate",
-                "weak_flip_rate",
+def cells(values: Mapping[str, float], ranges: Mapping[str, Any], *names: str) -> list[str]:
+    return [shown(name, values[name], ranges[name]) for name in names]
+
+
+def rows(variants: Mapping[str, Any], *names: str) -> Iterator[list[str]]:
+    """Each mode's scores, and its paired differences from the first."""
+    for number, (mode, each) in enumerate(variants.items()):
+        yield [mode, *cells(each["metrics"], each["intervals"], *names)]
+        if number:
+            paired = each["against_first"]
+            changes = [(name, paired["metrics"][name]) for name in names]
+            yield [
+                f"{paired['fixed']} fixed, {paired['broken']} broken",
+                *(shown(name, c["difference"], c["interval"], "+") for name, c in changes),
+            ]
+
+
+class Tables:
+    def __init__(self, held_out: HeldOut, model: str, threads: int | None) -> None:
+        self._data, self._model, self._threads = held_out, model, threads
+
+    @cached_property
+    def _replica(self) -> Replica:
+        return Replica(self._model, threads=self._threads)
+
+    def _pope(self) -> Path:
+        return self._data.built("pope") / "pope_popular.json"
+
+    def _scores(
+        self, table: str, name: str, modes: Mapping[str, Any], tokens: int, **sources: Any
+    ) -> dict[str, Any]:
+        sources = {"images": self._data.photos} | sources
+        paths = {key: str(value) for key, value in sources.items() if isinstance(value, Path)}
+        task = task_class(name)(Sources(**sources | paths))
+        questions = task.read(with_images=True)
+        saved = self._data.out / f"{table}-{Path(self._model).name}.pickle"
+        if not saved.exists():
+            located = [sample.with_images(questions.locate) for sample in questions.samples]
+            saved.write_bytes(pickle.dumps(asyncio.run(self._answer(located, modes, tokens))))
+        answers = pickle.loads(saved.read_bytes())
+        return evaluate(task, questions.samples, answers).scores["variants"]
+
+    async def _answer(self, samples: list[Sample], modes: Mapping[str, Any], tokens: int) -> Any:
+        answers: dict[str, Any] = {mode: {} for mode in modes}
+        for some in batched(sorted(samples, key=lambda s: s.images), _ROWS_AT_ONCE, strict=False):
+            asked = [(mode, replace(s, overrides=modes[mode])) for s in some for mode in modes]
+            outcomes = await self._replica.answer_samples(
+                [sample for _, sample in asked], MethodSettings(max_new_tokens=tokens)
             )
-            yield f"{group.partition(',')[0]} | {beta.removeprefix('beta=')} | {shown}"
+            for (mode, sample), outcome in zip(asked, outcomes, strict=True):
+                assert not outcome.error, outcome.error
+                answers[mode][sample.id] = outcome
+        return answers
 
+    def memory(self) -> Iterator[list[str]]:
+        return rows(self._scores("memory", "memory", CURES, 20, data=self._pope()), *SETTINGS)
 
-def wpi(data: Path, out: Path) -> Iterator[str]:
-    """The answer is in the history, so a few photos stand in for those that are not at hand."""
-    name = "utterance_wpi_factconv_choice.json"
-    chosen = dict(list(json.loads((data / "snowball" / name).read_text()).items())[:WPI_SAMPLES])
-    photos = sorted((data / "gqa_vg/images").iterdir())[:WPI_PHOTOS]
-    for utterance, photo in zip(chosen.values(), cycle(photos)):
-        utterance["context_list"][0]["content"] = photo.stem
-    (out / name).write_text(json.dumps(chosen))
-    flags = (
-        "--data",
-        out / name,
-        "--images",
-        photos[0].parent,
-        "--model",
-        "HuggingFaceTB/SmolVLM-500M-Instruct",
-    )
-    run = evaluate("wpi", out / "wpi", *flags, "--beta", "0,2,8", "--max-new-tokens", 8)
-    for beta, each in run["variants"].items():
-        yield row(beta, each, "accuracy") + f" | {each['unreadable']}"
+    def snowball(self) -> Iterator[list[str]]:
+        return self._snowball("snowball", self._data.built("snowball") / "mmhalsnowball_test.json")
 
+    def misnamed(self) -> Iterator[list[str]]:
+        return self._snowball("misnamed", self._data.misnamed())
 
-def chair(data: Path, out: Path) -> Iterator[str]:
-    flags = "--data", data / "chair/gt_objects.json", "--synonyms", data / "chair/synonyms.txt"
-    more = "--images", data / "coco/val2014", "--limit", CHAIR_PHOTOS, "--max-new-tokens", 96
-    run = evaluate("chair", out / "chair", *flags, *more, "--max-rounds", 1)
-    for name, each in (("initial answers", run["initial"]), ("after one round", run)):
-        yield row(name, each, "chair_s", "chair_i", "recall", "length")
+    def _snowball(self, table: str, data: Path) -> Iterator[list[str]]:
+        chosen = {"settings": "clean,hallu,fact", "question_prompts": "formatting"}
+        for mode, each in self._scores(table, "snowball", CURES, 6, data=data, **chosen).items():
+            groups = [group for group in each["groups"] if group.count(",") == 1]
+            scores = [(each["groups"][g], each["group_intervals"][g]) for g in groups]
+            yield [mode, *(cell for score in scores for cell in cells(*score, "accuracy"))]
+
+    def wpi(self) -> Iterator[list[str]]:
+        return rows(self._scores("wpi", "wpi", CURES, 8, data=self._data.wpi()), "accuracy")
+
+    def pope(self) -> Iterator[list[str]]:
+        modes = LOOPS | {"vcd": {"mode": "vcd"}}
+        scores = self._scores("pope", "pope", modes, 64, data=self._pope())
+        return rows(scores, "accuracy", "yes_ratio")
+
+    def chair(self) -> Iterator[list[str]]:
+        synonyms = self._data.data / "chair/synonyms.txt"
+        sources = {"data": synonyms.with_name("gt_objects.json"), "synonyms": synonyms}
+        scores = self._scores("chair", "chair", LOOPS, 128, limit=CHAIR_PHOTOS, **sources)
+        return rows(scores, "chair_s", "recall", "length")
+
+    def decide(self) -> Iterator[list[str]]:
+        """How often the scored rule takes a true revision of a false answer, and the reverse."""
+        pope = task_class("pope")(Sources(data=str(self._pope()), images=str(self._data.photos)))
+        questions = pope.read(with_images=True)
+        samples = [sample.with_images(questions.locate) for sample in questions.samples]
+        words, sentences = [], []
+        for present, absent in batched(samples, 2, strict=True):
+            words += [(present, None, "Yes.", "No."), (absent, None, "No.", "Yes.")]
+            named = (with_article(thing_in(each).name) for each in (present, absent))
+            sentences.append((present, "What is in the photo?", *(f"There is {n}." for n in named)))
+
+        async def unit(sample: Sample, question: str | None, true: str, false: str) -> Unit:
+            chat, settings = sample.conversation(load_image), MethodSettings(decide="scored")
+            given = self._replica.generator, chat.asking(question or chat.question), settings
+            made = await asyncio.gather(
+                decide(*given, false, true, 1), decide(*given, true, false, 1)
+            )
+            true_taken, false_taken = (decision == "accepted" for decision, _ in made)
+            return Unit.of(
+                sample, [], true_taken, {"true": true_taken, "false": false_taken, "all": 1}
+            )
+
+        def shares(totals: Any) -> dict[str, Any]:
+            return {name: ratio(totals[name], totals["all"]) for name in ("true", "false")}
+
+        async def together() -> list[Unit]:
+            return await asyncio.gather(*(unit(*each) for each in (*words, *sentences)))
+
+        units = asyncio.run(together())
+        for name, some in (("yes or no", units[: len(words)]), ("sentence", units[len(words) :])):
+            values = measure(shares, (each.counts for each in some))
+            yield [name, *cells(values, intervals(shares, some, values), *values)]
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (pope, snowball, wpi, chair)}
+    names = [name for name in vars(Tables) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("tables", nargs="*", default=list(tables))
+    parser.add_argument("--model", default=CPU_MODEL)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--tables", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    tables = Tables(HeldOut(arguments.data, arguments.out), arguments.model, arguments.threads)
     for table in arguments.tables:
         print(f"\n{table}")
-        for line in tables[table](arguments.data, arguments.out):
-            print(f"| {line} |", flush=True)
+        for line in getattr(tables, table)():
+            print(f"| {' | '.join(line)} |", flush=True)

@@ -22,7 +22,7 @@ Decision = Literal["accepted", "kept", "unreadable", "unchanged", "empty"]
 Vote = dict[str, Any]
 
 _REPLIES = ("A", "B", "Answer: A", "Answer: B")  # a model that is new to the loop gives both forms
-_CLEAR_LEAD = 1.0  # in log-odds
+_CLEAR_LEAD = 0.5  # in log-odds
 _FORMAT_INSTRUCTION = re.compile(
     r"(please )?answer the question using a single word or phrase\.?\s*$", re.IGNORECASE
 )

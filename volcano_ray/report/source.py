@@ -25,7 +25,9 @@ def recorded(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _absolute(paths: str | list[str]) -> str | list[str]:
-    return list(map(storage.absolute, paths)) if isinstance(paths, list) else storage.absolute(paths)
+    return (
+        list(map(storage.absolute, paths)) if isinstance(paths, list) else storage.absolute(paths)
+    )
 
 
 class SavedRun:

@@ -45,7 +45,7 @@ class Memory(Task):
         distinct: dict[tuple[str, Thing], Sample] = {}
         by_photo: dict[str, list[Thing]] = defaultdict(list)
         for sample in pope.samples:
-            photo, thing = image_stem(sample.columns["image"]), _thing(sample)
+            photo, thing = image_stem(sample.columns["image"]), thing_in(sample)
             if distinct.setdefault((photo, thing), sample) is sample:
                 by_photo[photo].append(thing)
         questions = pope.emptied()
@@ -79,7 +79,7 @@ class Memory(Task):
         return {}  # it has no official scorer
 
 
-def _thing(sample: Sample) -> Thing:
+def thing_in(sample: Sample) -> Thing:
     question = plain_question(sample.columns["question"])
     if not (named := _POPE_QUESTION.fullmatch(question)):
         raise InputError(
