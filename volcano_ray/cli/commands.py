@@ -34,12 +34,12 @@ app = typer.Typer(
 @app.command()
 @with_flags("Model", "Method")
 def demo(chosen: Chosen, out: Out = None, replicas: Replicas = None, json: Json = False) -> None:
-    """Show both methods on the built-in sample, through Ray Data."""
+    """Show the loop and a snowball on the built-in sample, through Ray Data."""
     from volcano_ray import demo
     from volcano_ray.cli.demo import show_demo
 
     if {"mode", "endpoint"} & chosen.given.keys():
-        raise InputError("the demo runs both methods on a local model: drop --mode and --endpoint")
+        raise InputError("the demo runs its own modes on a local model: drop --mode and --endpoint")
     fresh = str(home_folder() / "runs" / time.strftime("demo-%Y%m%d-%H%M%S"))
     questions, method = demo.questions(), chosen.method(mode="direct", max_new_tokens=48)
     finished = run_batch(
