@@ -6,6 +6,7 @@
 
 import gzip
 import json
+import re
 from pathlib import Path
 
 import openpyxl
@@ -33,17 +34,23 @@ def assert_safe_and_mostly_read(rows):
 
 
 def published():
-    """Each source's questions and answers, by row."""
+    """Each source's questions (or options) and answers, by row."""
     sample = shared("hallusionbench/HallusionBench_result_sample.json.gz").read_bytes()
     sheet = openpyxl.load_workbook(shared("hallusionbench/vila_8b_HallusionBench_auxmatch.xlsx"))
-    mmhal, asked, said = (
+    mmhal, asked, said, chats, wpi = (
         json.loads(shared(name).read_bytes())
         for name in (
             "mmhal/responses/idefics_80b.json",
             "mmvet/mm-vet.json",
             "mmvet/llava-v1.5-7b.json",
+            "snowball/utterance_wpi_factconv_choice.json",
+            "snowball/generated_file_utterance_wpi_factconv_choice.json",
         )
     )
+    options = {
+        id: dict(re.findall(r"\(([A-C])\) ([^;.]+)", chat["context_list"][-1]["content"]))
+        for id, chat in chats.items()
+    }
     return {
         "sample": [
             (row["question"], row["model_prediction"])
@@ -52,6 +59,12 @@ def published():
         "vila": [(row[1], row[7]) for row in list(sheet.active.values)[1:]],
         "mmhal": [(row["question"], row["model_answer"]) for row in mmhal],
         "mmvet": {id: (asked[id]["question"], said[id]) for id in asked},
+        "lavin": [
+            line.split("\t")[1::2]
+            for name in ("color", "count", "existence", "position")
+            for line in shared(f"mme/LaVIN/{name}.txt").read_text().splitlines()
+        ],
+        "wpi": [(options[row["sample_id"]], row["generated_answer"]) for row in wpi],
     }
 
 
@@ -66,7 +79,7 @@ def test_the_shared_cases(name):
     assert [reading(row) for row in rows] == [row["reads_as"] for row in rows]
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 4])
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
 def test_written_and_smolvlm_s_answers(number):
     rows = read(ANSWERS / "checks.jsonl")
     assert_safe_and_mostly_read([row for row in rows if row["set"] == number])
@@ -75,7 +88,8 @@ def test_written_and_smolvlm_s_answers(number):
 def test_published_answers():
     sources, rows = published(), read(ANSWERS / "published.jsonl")
     for row in rows:
-        row["question"], row["answer"] = sources[row["by"]][row["row"]]
+        asked, row["answer"] = sources[row["by"]][row["row"]]
+        row["options" if isinstance(asked, dict) else "question"] = asked
     assert_safe_and_mostly_read(rows)
 
 
