@@ -95,7 +95,8 @@ def test_published_answers():
 
 def test_a_comparison_s_sign_is_part_of_the_question():
     assert read_yes_no("So, x + y > 180.", "Is x + y > 180?") == "yes"
-    assert read_yes_no("So, x + y < 180.", "Is x + y > 180?") is None
+    assert read_yes_no("So, x + y < 180.", "Is x + y > 180?") == "no"
+    assert read_yes_no("So, x + y > 180.", "Is x + y != 180?") is None
 
 
 @pytest.mark.parametrize(

@@ -71,11 +71,21 @@ _PRONOUN = re.compile(
     rf"(?: not)? (?:one|any|none)(?:\W*$| (?:here|visible|{_PLACE}))"
 )
 _PAIRS = (
-    "open/closed,same/different,larger/smaller,longer/shorter,higher/lower,above/below,"
-    "left of/right of,empty/full,wet/dry,clean/dirty,indoors/outdoors,sitting/standing"
+    "open/closed,same/different,larger/smaller,bigger/smaller,longer/shorter,taller/shorter,"
+    "higher/lower,above/below,left of/right of,</>,</=,>/=,empty/full,wet/dry,clean/dirty,"
+    "indoor/outdoor,sitting/standing"
 )
-_OPPOSITES = {a: b for pair in _PAIRS.split(",") for a, b in permutations(pair.split("/"))}
-_OPPOSED = any_of(*_OPPOSITES)
+_OPPOSITES = [each for pair in _PAIRS.split(",") for each in permutations(pair.split("/"))]
+_OPPOSED = re.compile(rf"(?<!\S)(?:{'|'.join(dict(_OPPOSITES))})(?!\S)")
+_ORDER = re.compile(r"(.+?) ((?:more )?\w+ than|[<>]|above|below|(?:left|right) of) (.+)")
+_SYNONYMS = {
+    "<": "(?:less|fewer) than",
+    ">": "greater than",
+    "=": "equal to|equals",
+    "have": "has",
+    "one": "anyone|someone",
+    "": f"{_PLACE}|in fact",
+}
 _EMPTY = set(
     "a an the is are was were do does did be to it that this indeed not seem seems appear appears "
     "clearly definitely actually there any no they he she look looks".split()
@@ -114,6 +124,7 @@ def _of_thing(clause: str, thing: str) -> Iterator[str]:
     for found in re.finditer(rf"\b(?:{names})\b", clause):
         before, after = clause[: found.start()], clause[found.end() :]
         before = re.split(r"\b(?:only|just)\b|\b(?:so|and)(?= there| the| it| i )", before)[-1]
+        before = re.sub(r".* (?:visible|present), (?=there )", "", before)
         if re.match(" (?:is|are|can) ", after):  # the thing begins a clause of its own
             before = re.sub(r".*, (?=(?:an?|the|two) $)", "", before)
         if not _AFTER_THING.match(after):
@@ -142,18 +153,40 @@ def _of_statement(clause: str, asked: str) -> Iterator[str]:
     start = re.search(r"(?:^|, )(?:is|are|was|were|do|does|did|can|has|have) (.*)", asked)
     if not start or not (gist := _gist(start[1])):
         return
-    has_opposite = len(_OPPOSED.findall(start[1])) == 1
-    opposite = _gist(_OPPOSED.sub(lambda found: _OPPOSITES[found[0]], start[1]))
+    opposites = _opposites(gist)
+    same = [gist]
+    if order := _ORDER.fullmatch(gist):  # "A is above B" is "B is below A", never "B is above A"
+        mirror = " ".join(reversed(order.groups()))
+        same += [each for each in _opposites(mirror) if "=" not in each]
+        opposites.append(mirror)
+    if _replaces(clause, gist):
+        yield "no"
     for part in re.split(r", (?=(?:and|so|as|not)\b)", clause):
         denials = _ABSENCE.findall(part)
         # A denial beside the statement is about something else: "It is empty, with no food."
         head, *rest = _ABSENCE.split(part)
         tail = re.split(r",| (?:and|so|as|which) ", rest[-1], maxsplit=1)[1:] if rest else []
         is_denied = denials in (["not"], ["no"]) and _repeats(part, gist)
-        if any(_repeats(each, gist) for each in (head, *tail)):
+        if any(_repeats(each, form) for each in (head, *tail) for form in same):
             yield "yes"
-        elif is_denied or (has_opposite and not denials and _repeats(part, opposite)):
+        elif is_denied or (not denials and any(_repeats(part, each) for each in opposites)):
             yield "no"
+
+
+def _opposites(gist: str) -> list[str]:
+    """Empty where two words have one: "x >= 5" does not rule out "x = 5"."""
+    found = _OPPOSED.findall(gist)
+    return [_OPPOSED.sub(other, gist) for word, other in _OPPOSITES if found == [word]]
+
+
+def _replaces(clause: str, gist: str) -> bool:
+    """As "The fence is made of metal, not wood" does to "fence made of wood"."""
+    found = re.match(
+        r"(.+? (?:is|are) (?:\w+ (?:of|in|on) )?)(?:\w+ ){0,2}\w+,? "
+        r"(?:(?<=, )not|rather than) ([^,]+)",
+        clause,
+    )
+    return bool(found) and _gist(found[1] + found[2]) == gist
 
 
 def _repeats(clause: str, gist: str) -> bool:
@@ -166,6 +199,8 @@ def _repeats(clause: str, gist: str) -> bool:
 
 
 def _gist(text: str) -> str:
-    tokens = re.findall(r"\w+|[<>=+%]|-(?=\d)", re.sub(_PLACE, "", text))
+    for short, pattern in _SYNONYMS.items():
+        text = re.sub(rf"\b(?:{pattern})\b", short, text)
+    tokens = re.findall(r"\w+|[<>=+%≠≤≥]|!(?==)|-(?=\d)", text)
     kept = (word for word in tokens if word not in _EMPTY)
-    return " ".join("have" if word == "has" else re.sub("(?<!s)s$", "", word) for word in kept)
+    return " ".join(re.sub("(?<!s)s$", "", word) for word in kept)

@@ -13,6 +13,7 @@ from volcano_ray.choices.text import (
     is_asserted,
     sentences,
     settled,
+    since_correction,
     spoken,
     words,
 )
@@ -29,7 +30,8 @@ _LETTER = re.compile(
 # Marked text has <B> for a letter, and {B} for that option's words.
 _MARK = r"[<{]([A-Z])[>}]"
 _STATEMENTS = (
-    r"\b(?:answer|choice|option)(?: to .*?| here)?(?: is| would be| must be| should be|\W*:)"
+    r"(?<!each )(?<!every )\b(?:answer|choice|option)(?: to .*?| here)?"
+    r"(?: is| would be| must be| should be|\W*:)"
     rf"(?: \w+ly| therefore)?\W*?(?:(?:option|choice|letter|an?|the)\W+?)*{_MARK}",
     r"\b(?:choose|pick|select|go with|going with|prefer|say|leaves)"
     rf"\W+?(?:(?:option|an?|the) )?{_MARK}",
@@ -44,6 +46,10 @@ _REJECTION = any_of(
 )
 _CLAUSE = re.compile(
     rf"{CONTRAST}|(?=\b(?:rather than|instead of|as opposed to|than|unlike)\b)|,(?= not| so)"
+)
+_REVIEW = any_of(
+    r"(?:each|every) (?:\w+ ){0,2}(?:option|choice|one)|one by one|in turn|go(?:ing)? through",
+    r"(?:options|choices)(?=:|\.)",
 )
 
 
@@ -68,10 +74,12 @@ def _read(reply: str, options: Mapping[str, str], mark: str) -> str | None:
     marked = _marked(text, options)
     if BLINDNESS.search(marked):
         return None
-    lines = sentences(marked)
+    lines = since_correction(sentences(marked))
     if stated := [(line, letter) for line in lines for letter in _stated(line)]:
         return settled(stated) or None
-    return next(_opening(lines), None) or _only_one_upheld(lines, mark)
+    if letter := next(_opening(lines), None):
+        return letter
+    return None if _is_unfinished(lines, options) else _only_one_upheld(lines, mark)
 
 
 def _marked(text: str, options: Mapping[str, str]) -> str:
@@ -123,6 +131,17 @@ def _opening(lines: list[str]) -> Iterator[str]:
     is_alone = _is_alone(rest) and set(re.findall("<([A-Z])>", remark)) <= {letter}
     if is_alone and is_asserted(remark) and not _REJECTION.search(remark):
         yield letter
+
+
+def _is_unfinished(lines: list[str], options: Mapping[str, str]) -> bool:
+    """An option that came up before the reasoning broke off was only being weighed."""
+    if any(CONCLUSION.search(line) and re.search(_MARK, line) for line in lines):
+        return False
+    text = "\n".join(lines)
+    is_review = _REVIEW.search(text) and re.search(r"<[A-Z]>\W+\w", text)
+    if is_review or re.search(r"(?im)^\W*(?:option )?<[A-Z]>[^\w\n]+\w", text):
+        return set(re.findall(_MARK, text)) != set(options)
+    return len(lines) > 1 and not lines[-1].endswith((".", "!")) and not re.search(_MARK, lines[-1])
 
 
 def _only_one_upheld(lines: list[str], mark: str) -> str | None:

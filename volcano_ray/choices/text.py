@@ -36,12 +36,17 @@ BLINDNESS = any_of(
     f"no {PICTURE}|{PICTURE} (?:\\w+ )?(?:not|failed to) (?:load|come through|attached|provided)",
     "text[- ](?:only|based|model)",
 )
+CORRECTION = any_of(
+    "actually|wait|correction|on reflection|second (?:look|thought)|closer|more closely"
+)
 CONCLUSION = any_of(
     "^\\W*(?:so|thus|hence|therefore|overall|in (?:conclusion|summary|short))|conclusion",
-    "final|actually|wait|correction|on reflection|second (?:look|thought)|closer|more closely",
+    "final",
+    CORRECTION.pattern,
 )
 CONTRAST = r"[;:]|\s[-–—]\s|—|\b(?:but|however|although|though|while|whereas|because|since|yet)\b"  # noqa: RUF001
 
+_STOP = re.compile(r"(?i)\W*(?:(?:actually|but|oh|no),? )?(?:wait|correction)[,:.!]")
 _THOUGHTS = re.compile(r"(?is)^.*</think(?:ing)?>|<think(?:ing)?>.*")
 _NEXT_TURN = re.compile(r"(?is)(?<=\S)\s*\n\s*(?:question|user|human|q):.*")
 _REWRITES = (
@@ -83,6 +88,12 @@ def settled(claims: list[tuple[str, str]]) -> str | None:
     last, said = claims[-1]
     rivals = [sentence for sentence, other in claims if other != said]
     return said if not rivals or (CONCLUSION.search(last) and last not in rivals) else None
+
+
+def since_correction(said: list[str]) -> list[str]:
+    """A reply that stops itself and then names its answer has withdrawn what came before."""
+    stops = [at for at, each in enumerate(said[:-1]) if _STOP.match(each)]
+    return said[stops[-1] :] if stops and "answer is" in said[-1] else said
 
 
 def mentioned[Key](reply: str, phrases: Mapping[Key, str]) -> set[Key]:

@@ -8,12 +8,14 @@ from volcano_ray.choices.text import (
     BLINDNESS,
     CONCLUSION,
     CONTRAST,
+    CORRECTION,
     DOUBT,
     any_of,
     is_asserted,
     mentioned,
     sentences,
     settled,
+    since_correction,
     spoken,
     words,
 )
@@ -33,8 +35,11 @@ _STATED = re.compile(
     rf"\banswer\b(?: to .*?)?(?: is| would be| must be|\W*:)(?: an?| clear| definite\w*)*\W*{_WORD}"
 )
 _OPENING = re.compile(rf"^\W*{_WORD}")
-_INSIDE = re.compile(rf"(?:[,:;—]|\s-|\b(?:say|so|but|actually|wait|probably|likely)) ?\W?{_WORD}")
+_INSIDE = re.compile(
+    rf"(?:[,:;—]|\s-|\b(?:say(?: that)?|so|but|actually|wait|probably|likely)) ?\W?{_WORD}"
+)
 _RETRACTION = re.compile(r"\b(?:it|that) (?:is (?:actually|really|only|just|in fact)|turns out)")
+_ALIKE = re.compile(r"\b(?:are|is|be|have|has)(?: of)?(?: the)? (?:same|equal|identical)\b")
 _HEADING = any_of(CONCLUSION.pattern, "answer|verdict|result|response|assistant|summary|a")
 _AGREEMENT = {
     "yes": "yeah|yep|yup|correct|true|affirmative|indeed|absolutely|definitely"
@@ -50,7 +55,7 @@ _AGREEMENT = {
 def read_yes_no(answer: str | None, question: str = "") -> str | None:
     """None for a refusal, a doubt, a contradiction, or a reply about something else."""
     text = _IDIOM.sub("", spoken(answer or "").casefold())
-    said = [each for each in sentences(text) if not _BOTH.search(each)]
+    said = [each for each in since_correction(sentences(text)) if not _BOTH.search(each)]
     verdicts = [(each, word) for each in said if (word := _verdict(each, question))]
     before_verdict = text.partition(verdicts[0][0])[:2] if verdicts else [text]
     if any(map(BLINDNESS.search, before_verdict)):
@@ -58,11 +63,18 @@ def read_yes_no(answer: str | None, question: str = "") -> str | None:
     claims = [(each, claim) for each in said for claim in claims_in(each, question)]
     if not verdicts:
         return _implied(said, claims)
+    if re.search(r"(?:er|more \w+) than", question) and any(
+        word == "yes" and _ALIKE.search(each) and "than" not in each for each, word in verdicts
+    ):
+        return None  # "Yes, both are the same length", to "Is one longer than the other?"
     if any((each, word) not in claims and each in dict(claims) for each, word in verdicts):
         return None  # "Yes, there is no dog."
     first = said.index(verdicts[0][0])
     later = [(each, claim) for each, claim in claims if each in said[first + 1 :]]
-    return settled(sorted(verdicts + later, key=lambda each: said.index(each[0])))
+    word = settled(sorted(verdicts + later, key=lambda each: said.index(each[0])))
+    # Reasoning that ends against the verdict is a contradiction, unless it owns up to the change.
+    is_owned = word in dict(verdicts).values() or any(CORRECTION.search(each) for each, _ in later)
+    return word if is_owned else None
 
 
 def _verdict(sentence: str, question: str) -> str | None:
