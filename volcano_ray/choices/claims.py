@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import dropwhile, permutations
 
 from volcano_ray.choices.text import (
     CONTRAST,
@@ -73,7 +73,8 @@ _PRONOUN = re.compile(
 _PAIRS = (
     "open/closed,same/different,larger/smaller,bigger/smaller,longer/shorter,taller/shorter,"
     "higher/lower,above/below,left of/right of,</>,</=,>/=,empty/full,wet/dry,clean/dirty,"
-    "indoor/outdoor,sitting/standing"
+    "indoor/outdoor,sitting/standing,into/out of,inside/outside,forward/backward,"
+    "increase/decrease,increasing/decreasing,rising/falling,clockwise/counterclockwise"
 )
 _OPPOSITES = [each for pair in _PAIRS.split(",") for each in permutations(pair.split("/"))]
 _OPPOSED = re.compile(rf"(?<!\S)(?:{'|'.join(dict(_OPPOSITES))})(?!\S)")
@@ -110,11 +111,30 @@ def claims_in(sentence: str, question: str) -> Iterator[str]:
             yield "no"
 
 
+def undercuts(sentence: str, verdict: str, question: str) -> bool:
+    """Looser than a claim: enough to distrust a verdict, but not to give one."""
+    if _ABSENCE.search(sentence) or not is_asserted(sentence):
+        return False
+    gist, said = _statement(_asked(question)), _gist(sentence)
+    if verdict == "yes":  # "Yes, he backs into it", to "Does he come out of it?"
+        ours, theirs = set(_OPPOSED.findall(gist)), set(_OPPOSED.findall(said))
+        return any(a in ours - theirs and b in theirs - ours for a, b in _OPPOSITES)
+    # After a no, a long question is affirmed with some of its words left out.
+    stems, told = (re.sub(r"ed?\b", "", each).split() for each in (gist, said))
+    told, rest = list(dropwhile(lambda word: [word] != stems[:1], told)), iter(stems)
+    return len(told) > max(5, len(stems) / 2) and all(word in rest for word in told)
+
+
 def _asked(question: str) -> str:
     """The question without the sentences of background and instruction around it."""
     said = sentences(spoken(question).casefold())
     asking = [each for each in said if each.endswith("?")] or said
     return asking[-1] if asking else ""
+
+
+def _statement(asked: str) -> str:
+    start = re.search(r"(?:^|, )(?:is|are|was|were|do|does|did|can|has|have) (.*)", asked)
+    return _gist(start[1]) if start else ""
 
 
 def _of_thing(clause: str, thing: str) -> Iterator[str]:
@@ -150,8 +170,7 @@ def _of_thing(clause: str, thing: str) -> Iterator[str]:
 
 def _of_statement(clause: str, asked: str) -> Iterator[str]:
     """The clause must say the question again, in order: "A is above B" is not "B is above A"."""
-    start = re.search(r"(?:^|, )(?:is|are|was|were|do|does|did|can|has|have) (.*)", asked)
-    if not start or not (gist := _gist(start[1])):
+    if not (gist := _statement(asked)):
         return
     opposites = _opposites(gist)
     same = [gist]

@@ -47,6 +47,16 @@ _REJECTION = any_of(
 _CLAUSE = re.compile(
     rf"{CONTRAST}|(?=\b(?:rather than|instead of|as opposed to|than|unlike)\b)|,(?= not| so)"
 )
+_NONE_FITS = any_of(
+    r"(?:not (?:\w+ )?(?:among|in|one of|any of)|none of) (?:the|these) (?:\w+ )?"
+    r"(?:options|choices|answers)",
+    "not (?:an option|a choice|listed)|no (?:option|choice)",
+)
+# A bound or a term of a sum is not the result: "at least 2", "35 + 45 = 80".
+_NOT_A_RESULT = re.compile(
+    r"(?i)(?:\bat (?:least|most)|\d\W? ?[+/\u00d7]) ?\{[A-Z]\}"
+    r"|\{[A-Z]\}(?= or (?:more|fewer)|\W? ?[-+/\u00d7] ?\d)"
+)
 _REVIEW = any_of(
     r"(?:each|every) (?:\w+ ){0,2}(?:option|choice|one)|one by one|in turn|go(?:ing)? through",
     r"(?:options|choices)(?=:|\.)",
@@ -79,7 +89,9 @@ def _read(reply: str, options: Mapping[str, str], mark: str) -> str | None:
         return settled(stated) or None
     if letter := next(_opening(lines), None):
         return letter
-    return None if _is_unfinished(lines, options) else _only_one_upheld(lines, mark)
+    if _is_unfinished(lines, options) or any(map(_NONE_FITS.search, lines)):
+        return None
+    return _only_one_upheld([_NOT_A_RESULT.sub("~", line) for line in lines], mark)
 
 
 def _marked(text: str, options: Mapping[str, str]) -> str:

@@ -22,6 +22,7 @@ DOUBT = any_of(
     "(?:not|unable|hard|difficult|impossible|no way|too \\w+)(?: \\w+){0,3} (?:tell|say|know|"
     "determine|confirm|verify|answer(?= )|decide|"
     "choose|pick|judge|help|assist|rule out|discuss|comment)",
+    "too \\w+(?: \\w+){0,3} to (?:count|read|see|identify|distinguish|measure|make out)",
     "not (?:allowed|permitted)|i (?:will not|must decline|refuse)",
     "not (?:\\w+ ){0,2}(?:sure|certain|confident|enough|sufficient)|not clear|no (?:idea|clue)",
     "unclear|unsure|uncertain|unknown|ambiguous|insufficient|inconclusive|depends",

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from volcano_ray.choices.claims import claims_in
+from volcano_ray.choices.claims import claims_in, undercuts
 from volcano_ray.choices.text import (
     BLINDNESS,
     CONCLUSION,
@@ -72,6 +72,13 @@ def read_yes_no(answer: str | None, question: str = "") -> str | None:
     first = said.index(verdicts[0][0])
     later = [(each, claim) for each, claim in claims if each in said[first + 1 :]]
     word = settled(sorted(verdicts + later, key=lambda each: said.index(each[0])))
+    last = verdicts[-1][0]
+    # A yes may go on to describe other things, so only its own sentence can undercut it.
+    grounds = [last] if word == "yes" else said[said.index(last) :]
+    if word and any(
+        (each, word) not in claims and undercuts(each, word, question) for each in grounds
+    ):
+        return None
     # Reasoning that ends against the verdict is a contradiction, unless it owns up to the change.
     is_owned = word in dict(verdicts).values() or any(CORRECTION.search(each) for each, _ in later)
     return word if is_owned else None
