@@ -79,7 +79,7 @@ def test_the_shared_cases(name):
     assert [reading(row) for row in rows] == [row["reads_as"] for row in rows]
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 4, 5, 6])
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5, 6, 7])
 def test_written_and_smolvlm_s_answers(number):
     rows = read(ANSWERS / "checks.jsonl")
     assert_safe_and_mostly_read([row for row in rows if row["set"] == number])
