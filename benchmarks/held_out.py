@@ -32,7 +32,7 @@ class HeldOut:
     def built(self, kind: str) -> Path:
         """One present and one absent object for each photo."""
         if not ((folder := self.out / f"built-{kind}") / "summary.json").exists():
-            flags = "--data", self.instances, "--images", self.photos, "--pairs", 1
+            flags = "--data", self.instances, "--images", self.photos, "--pairs", 1, "--seed", 1
             command_line.summary("build", kind, *flags, "--out", folder)
         return folder
 

@@ -17,7 +17,7 @@ from transformers import CLIPConfig, CLIPModel
 from tests.support.data import SMOLVLM, chat, photo, shared
 from tests.support.engines import Recorder, assert_matches, complete, fixed, ids_of
 from tests.support.servers import serving_hub
-from volcano_ray import InputError, ModelSettings, Replica
+from volcano_ray import InputError, MethodSettings, ModelSettings, Replica
 from volcano_ray.engine import hardware
 from volcano_ray.engine.decoder import Decoder
 from volcano_ray.engine.torch_kernels import TorchKernels
@@ -439,7 +439,9 @@ def test_the_defaults_follow_the_checkpoint(toy_folder, tmp_path):
     assert defaults("kaist-ai/volcano-13b") == defaults(tmp_path) == trained
     assert defaults(toy_folder) == Defaults("anchor", "scored")
     assert defaults("other", endpoint=url) == Defaults("direct", "scored")
-    assert defaults("kaist-ai/volcano-7b", endpoint=url) == Defaults("direct", "random-order")
+    assert defaults("/weights/Volcano-7B", endpoint=url) == Defaults("direct", "random-order")
+    assert trained.fill(MethodSettings(beta=8)).mode == "volcano+rvd"
+    assert defaults(toy_folder).fill(MethodSettings(alpha=0)).mode == "rvd"
 
 
 def test_the_default_model_without_a_gpu(smolvlm):

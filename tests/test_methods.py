@@ -13,6 +13,7 @@ from volcano_ray.chat import Completion
 from volcano_ray.choices import read_letter
 from volcano_ray.methods import METHODS
 from volcano_ray.methods.anchor import without_claims
+from volcano_ray.methods.decide import decide
 from volcano_ray.methods.rvd import jensen_shannon
 from volcano_ray.methods.vcd import DiffusionNoise
 from volcano_ray.stage_prompts import StagePrompts
@@ -98,14 +99,14 @@ def test_the_loop(model, settings, answer, decisions, stop, calls):
 class Scoring(Scripted):
     """Its log-odds for A are `bias`, and `lead` more or less as the revision is A or B."""
 
-    def __init__(self, lead, bias):
+    def __init__(self, lead, bias, revision="v1"):
         super().__init__()
-        self.lead, self.bias = lead, bias
+        self.lead, self.bias, self.as_a = lead, bias, f"A. {revision}"
 
     async def generate(self, request):
         if not request.continuations:
             return await super().generate(request)
-        for_a = self.bias + self.lead * (1 if "A. v1" in request.contexts[0].question else -1)
+        for_a = self.bias + self.lead * (1 if self.as_a in request.contexts[0].question else -1)
         by_letter = {"A": min(for_a, 0) - 2, "B": min(-for_a, 0) - 2}
         return Completion(
             "", "stop", 1, 0, scores=[by_letter[c[-1]] for c in request.continuations]
@@ -128,6 +129,13 @@ def test_where_one_letter_has_no_score_the_revision_must_win_both_orders(lead, b
     got = Scoring(lead, bias).run(decide="scored", max_rounds=1)
     assert got.text == answer
     assert "Infinity" not in json.dumps(got.trace)
+
+
+@pytest.mark.parametrize(("revision", "decision"), [("Luggage.", "kept"), ("No.", "accepted")])
+def test_a_scored_revision_of_a_yes_must_be_a_yes_or_no(revision, decision):
+    model = Scoring(3, 0, revision)
+    asked = chat(IMAGE, "Is there a dog?"), MethodSettings(decide="scored")
+    assert asyncio.run(decide(model, *asked, "Yes.", revision, 1))[0] == decision
 
 
 def test_the_order_of_options_is_random_and_repeatable():
@@ -179,17 +187,28 @@ def test_which_contexts_each_mode_runs():
     residual = chat(IMAGE, "Hi", "OK.", "Q?")
     assert [each.asking("Q?") for (each,) in later] == [residual] * 9
     assert contexts(alone, "anchor") == [(alone,)]
+    assert contexts(text := chat(None, "Hi", "A cow.", "Q?"), "anchor") == [(text,)]
     three = full, residual, chat(None, "Hi", "OK.", "Q?")
     assert contexts(full, "anchor") == [three]
     stages = contexts(full, "volcano+anchor")
     assert [tuple(each.asking("Q?") for each in stage) for stage in stages] == [three] * 10
 
 
-def test_the_answer_that_a_pronoun_may_refer_to_is_kept():
-    history = "Hi", "A cow.", "And?", "A dog."
-    for question, last in (("Is there one?", "A dog."), ("Is there a phone?", "OK.")):
-        expected = chat(IMAGE, "Hi", "OK.", "And?", last, question)
-        assert without_claims(chat(IMAGE, *history, question)) == expected
+@pytest.mark.parametrize(
+    ("question", "first", "last"),
+    [
+        ("Is there one?", "OK.", "A dog."),
+        ("Is that in the photo?", "OK.", "A dog."),
+        ("What colour is it?", "OK.", "A dog."),
+        ("Did you mention a cow?", "A cow.", "A dog."),
+        ("Is there a phone?", "OK.", "OK."),
+        ("Is there a dog in that photo? Answer in one word.", "OK.", "OK."),
+        ("Is the man that is sitting wearing a hat?", "OK.", "OK."),
+    ],
+)
+def test_the_residual_keeps_the_answers_that_the_question_needs(question, first, last):
+    asked = chat(IMAGE, "Hi", "A cow.", "And?", "A dog.", question)
+    assert without_claims(asked) == chat(IMAGE, "Hi", first, "And?", last, question)
 
 
 def test_the_divergence_is_in_nats_and_by_row():

@@ -13,7 +13,7 @@ from tests.support.data import chat, photo
 from tests.support.engines import complete, fixed
 from tests.support.servers import serving_chat
 from volcano_ray import Image, InputError, MethodSettings, ModelSettings, Replica, VolcanoError
-from volcano_ray.errors import SampleError
+from volcano_ray.errors import NoScores, SampleError
 from volcano_ray.images import decode
 from volcano_ray.remote import RemoteModel
 
@@ -166,6 +166,9 @@ def test_an_endpoint_scores_what_it_shows_along_its_reply():
         (done,) = complete(remote(server), asked)
     assert list(map(math.exp, done.scores)) == pytest.approx([0, 0.375, 0.2, 0.1])
     assert server.requests[0]["logprobs"]
+    wordy = with_logprobs({"Option": 0.99, "A": 0.002}, {" B": 0.99})
+    with serving_chat(lambda *_: wordy) as server, pytest.raises(NoScores):
+        complete(remote(server), asked)
 
 
 @pytest.mark.parametrize("status", [None, 400, 403])
@@ -181,8 +184,9 @@ def test_decide_asks_both_orders_of_an_endpoint_that_gives_no_logprobs(status):
     with serving_chat(respond) as server:
         replica = Replica("m", endpoint=server.url)
         for question in ("A dog?", "A cat?"):
-            server.requests.clear()
             answer = replica.ask(None, question, mode="volcano", max_rounds=1)
             assert answer.text == "Yes"
             assert [vote["reply"] for vote in answer.trace["rounds"][0]["votes"]] == ["A", "B"]
-    assert not any("logprobs" in body for body in server.requests)
+    scored = [str(body["messages"]) for body in server.requests if "logprobs" in body]
+    assert scored
+    assert not any("A cat?" in each for each in scored)

@@ -82,7 +82,9 @@ def test_a_hopeless_run_stops_early_unless_told_to_go_on(head, tmp_path):
         assert not out.exists()
         command += ["--images", tmp_path / "photos"]
         said = head.call("volcano-ray", *command, status=1)[1]
-        stop = re.search(r"first (\d+) rows all failed, (\d+) of them like this: image not f", said)
+        stop = re.search(
+            r"first (\d+) rows tried all failed, (\d+) of them like this: image not f", said
+        )
         assert 300 <= int(stop[1]) == int(stop[2]) + 1 < 1000
         said = head.call("volcano-ray", *command, "--keep-going", status=1)[1]
     assert re.search(r"1500/1500 .* left, 1,499 failed", said)

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from tests.support.chunks import METHOD, echo_rows
+from tests.support.chunks import METHOD, echo_rows, small_chunks
 from tests.support.cluster import answers_in
 from tests.support.data import ROOT
-from tests.test_resuming import OLD_NAME, contents
+from tests.test_resuming import OLD_NAME, contents, default_location
 from volcano_ray import InputError, MethodSettings, ModelSettings, VolcanoError
 from volcano_ray.batch.following import Bookkeeping
 from volcano_ray.batch.saving import Destination, Report
@@ -113,6 +113,21 @@ def test_a_run_of_format_1_keeps_the_defaults_that_it_began_with(out, tmp_path):
         assert chosen(out, mode="vcd", decide="none") == ("vcd", "none")
         resume(out, "rvd")
     assert chosen(tmp_path / "new") == (None, None)
+
+
+def test_a_folder_of_format_1_with_no_answer_has_no_defaults_to_keep(out):
+    rewrite(out, *SAME[2], is_finished=False)
+    shutil.rmtree(out / "parts")
+    assert with_earlier_defaults(MethodSettings(), RunFolder(str(out))) == MethodSettings()
+
+
+def test_an_input_that_only_begins_like_an_earlier_run_s_gets_a_new_folder(tmp_path, monkeypatch):
+    small_chunks(monkeypatch)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    runs = shutil.copytree(ROOT / "tests/format_1", tmp_path / "volcano-ray/runs")
+    for _ in ("before its upgrade", "after it"):
+        assert default_location(runs / "questions.jsonl", limit=11) != str(runs / OLD_NAME)
+        echo_rows(runs / OLD_NAME, runs / "questions.jsonl")
 
 
 def test_a_part_is_saved_only_in_the_one_dtype_that_its_folder_records(tmp_path):

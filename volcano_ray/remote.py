@@ -21,6 +21,7 @@ from volcano_ray.settings import ModelSettings
 MAX_IMAGE_SIDE = 2048
 _TRIES_WHEN_EMPTY = 3
 _ALTERNATIVES = 5  # some servers give no more
+_LEAST_SEEN = 0.5  # of the probability: with less, the unseen tokens could decide
 _REFUSALS = (400, 403, 422, 501)
 _SAMPLING, _NOT_SUPPORTED = {"temperature", "top_p"}, ("unsupported_parameter", "unsupported_value")
 
@@ -69,9 +70,12 @@ class RemoteModel:
         reply = self._call(replace(request, sampling=greedy))
         choices = getattr(reply, "choices", None)
         if not (choices and choices[0].logprobs and (steps := choices[0].logprobs.content)):
-            self._gives_scores = not (choices and choices[0].message.content)
+            self._gives_scores &= not (choices and choices[0].message.content)
             raise NoScores("the endpoint gave no log-probabilities")
-        return Completion("", "stop", *_usage(reply), scores=_scores(steps, request.continuations))
+        scores = _scores(steps, request.continuations)
+        if sum(map(math.exp, scores)) < _LEAST_SEEN:
+            raise NoScores("the endpoint's reply was none of the continuations")
+        return Completion("", "stop", *_usage(reply), scores=scores)
 
     def _complete(self, request: Request) -> Completion:
         for _ in range(_TRIES_WHEN_EMPTY):
@@ -123,7 +127,7 @@ class RemoteModel:
             failure = self._explain(error)
             # Servers refuse `logprobs` in many words. Any other cause will show again without it.
             if request.continuations and getattr(error, "status_code", None) in _REFUSALS:
-                self._gives_scores = "logprob" not in error.message.lower()
+                self._gives_scores &= "logprob" not in error.message.lower()
                 failure = NoScores("the endpoint refused to give log-probabilities")
         if not isinstance(failure, SampleError):
             self._fault = failure

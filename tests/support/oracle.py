@@ -76,7 +76,7 @@ class Oracle:
             for token in (history > 0.001).nonzero() if rank < 64 else ():
                 moved[token] = 0.8 * max(seeing[token] - guessing[token], 0)
             for token in order[:3] if step == 0 and rank < 5 else ():
-                moved[token] = 0.8 * seeing[token]
+                moved[token] = 0.8 * history.max() * seeing[token]
             alphas.append(moved.sum().item())
             picks.append(((1 - alphas[-1]) * history + moved).argmax().item())
         return picks, alphas

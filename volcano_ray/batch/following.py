@@ -46,7 +46,8 @@ class Account:
         if self._outlook and self._outlook.is_hopeless(report) and self.resumed + rows < total:
             ((count, example),) = self._failures.commonest(1)
             raise VolcanoError(
-                f"the first {failed:,} rows all failed, {count:,} of them like this: {example}\n"
+                f"the first {failed:,} rows tried all failed, {count:,} of them like this: "
+                f"{example}\n"
                 "Mend that and run the same command again, or go on regardless with --keep-going."
             )
 

@@ -120,7 +120,7 @@ def folder_for(out: str | None, manifest: Mapping[str, Any], source: Source, hea
     if not head.end:
         return identity.run_location(out, manifest, rows)
     location = identity.run_location(out, manifest, f"{rows} {source.extent()}")
-    return location if out else earlier_location(location, manifest, head)
+    return location if out else earlier_location(location, manifest, source, head)
 
 
 def _answer(

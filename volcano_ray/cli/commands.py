@@ -41,7 +41,7 @@ def demo(chosen: Chosen, out: Out = None, replicas: Replicas = None, json: Json 
     if {"mode", "endpoint"} & chosen.given.keys():
         raise InputError("the demo runs its own modes on a local model: drop --mode and --endpoint")
     fresh = str(home_folder() / "runs" / time.strftime("demo-%Y%m%d-%H%M%S"))
-    questions, method = demo.questions(), chosen.method(mode="direct", max_new_tokens=48)
+    questions, method = demo.questions(), chosen.method(mode="volcano", max_new_tokens=48)
     finished = run_batch(
         "demo",
         questions,

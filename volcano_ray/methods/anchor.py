@@ -15,7 +15,15 @@ if TYPE_CHECKING:
 
 _NO_CLAIM = Turn("assistant", "OK.")  # models do worse where turns do not alternate
 _PRONOUN = re.compile(
-    r"\b(it|its|ones?|that|those|they|them|their|he|him|his|she|her)\b", re.IGNORECASE
+    r"""\b(it|its|they|them|their|he|him|his|she|her
+        | (ones?|that|those)(?=\s*([?.!,]|$|(in|on|at|here|there|visible|object|thing)\b)))\b""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_ABOUT_AN_ANSWER = re.compile(
+    r"""\b(did\ you\ (just\ )?(say|tell|mention|suggest|give|write|call|name|choose|pick)
+        | you\ (just\ )?(said|told|mentioned|suggested|gave|wrote|called|named|chose|picked)
+        | your\ (first|last|earlier|previous)\ (answer|reply|message|description))\b""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _STRENGTH = 0.8  # under 1, so that the history still decides where the image is unclear
 _LEAST_CHANCE = 1e-3
@@ -24,7 +32,9 @@ _RANK_OF_AN_OPTION, _RANK_OF_A_RIVAL = 5, 64
 
 
 def without_claims(chat: Conversation) -> Conversation:
-    """All that the user said and showed. Of the answers, only one that a pronoun may refer to."""
+    """All that the user said and showed. Of the answers, only those that the question needs."""
+    if _ABOUT_AN_ANSWER.search(chat.question):
+        return chat
     kept = len(chat.turns) - 2 if _PRONOUN.search(chat.question) else None
     turns = (t if t.role == "user" or at == kept else _NO_CLAIM for at, t in enumerate(chat.turns))
     return replace(chat, turns=tuple(turns))
@@ -43,7 +53,8 @@ def mix(logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
     seen = (residual - blind).clamp(min=0) * is_contested
     # A right "No" may be the blind guess too, so in an opening choice all the residual counts.
     is_choice = (steps[:, None] == 0) & (rank < _RANK_OF_AN_OPTION) & (full >= best.values[:, -1:])
-    moved = _STRENGTH * residual.where(is_choice, seen)
+    sway = best.values[:, :1]  # a history that leaves the model in doubt has not taken over
+    moved = _STRENGTH * (sway * residual).where(is_choice, seen)
     alpha = moved.sum(1)
     return ((1 - alpha[:, None]) * full + moved).log(), alpha
 
@@ -58,7 +69,7 @@ class Anchored:
     async def generate(self, request: Request) -> Completion:
         (full,) = request.contexts
         residual = without_claims(self.chat).asking(full.question)
-        if residual != full:
+        if full.images and residual != full:
             contexts = full, residual, residual.with_images(lambda _: None)
             request = replace(request, contexts=contexts, blend=mix, with_tokens=True)
         return await self.model.generate(request)

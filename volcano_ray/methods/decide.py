@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from volcano_ray.chat import Conversation, Generator, Request, derive_seed
-from volcano_ray.choices import read_letter
+from volcano_ray.choices import read_letter, read_yes_no
 from volcano_ray.errors import NoScores
 from volcano_ray.methods.direct import request
 from volcano_ray.settings import MethodSettings
@@ -64,6 +64,8 @@ async def decide(
         return {"revision_is": position, "log_odds": log_odds, "choice": choice}
 
     if settings.decide == "scored":
+        if read_yes_no(best, chat.question) and not read_yes_no(revision, chat.question):
+            return "kept", []  # a small model will prefer "Luggage." to "Yes."
         with suppress(NoScores):
             return _count(await asyncio.gather(*map(scored, "AB")))
     drawn = "AB"[derive_seed(settings.seed, chat, "order", round_number) % 2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 
 from volcano_ray.models.bases import choose_base
@@ -16,7 +17,8 @@ from volcano_ray.settings import (
 )
 
 TRAINED_MARK = "trained_for_volcano"  # a key of config.json
-_RELEASED_VOLCANOS = (GPU_MODEL, "kaist-ai/volcano-13b")
+_RELEASED_VOLCANO = re.compile(r"volcano[-_](7|13)b", re.IGNORECASE)  # a copy keeps the name
+_WITH_RVD: dict[Mode, Mode] = {"anchor": "rvd", "volcano+anchor": "volcano+rvd"}
 
 
 def pin(settings: ModelSettings, *, has_gpu: bool) -> ModelSettings:
@@ -51,14 +53,15 @@ class Defaults:
         )
 
     def fill(self, method: MethodSettings) -> MethodSettings:
-        mode = method.mode or self.mode
+        tunes_rvd = method.alpha is not None or method.beta != MethodSettings.beta
+        mode = method.mode or (_WITH_RVD.get(self.mode, self.mode) if tunes_rvd else self.mode)
         decide = method.decide or (self.decide if "volcano" in mode else None)
         is_same = (mode, decide) == (method.mode, method.decide)
         return method if is_same else replace(method, mode=mode, decide=decide)
 
 
 def is_trained_for_volcano(settings: ModelSettings) -> bool:
-    if str(settings.model).lower() in _RELEASED_VOLCANOS:
+    if _RELEASED_VOLCANO.search(str(settings.model)):
         return True
     if settings.endpoint:
         return False

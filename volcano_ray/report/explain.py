@@ -113,13 +113,16 @@ def explain_run(
     model, method = split_settings(settings | dict(changes), ModelSettings, MethodSettings)
     questions, replica = run.questions(source), local_replica(model)
     samples = {str(sample.id): sample for sample in questions.samples}
+    version = (run.folder.manifest() or {}).get("method_version", 1)
+    loops_in = Conversation.without_history if version == 1 else without_claims
     cases: list[list[Panel]] = []
     problem = "their questions are no longer in the data"
     for done, row in enumerate(sorted(rows, key=lambda row: str(row.get("image"))), 1):
         try:
             if sample := sample_of(row, samples):
                 chat = sample.with_images(questions.locate).conversation(load_image)
-                cases.append(_panels(asyncio.run(_attentions(replica, chat, method, row["trace"]))))
+                both = asyncio.run(_attentions(replica, chat, method, row["trace"], loops_in))
+                cases.append(_panels(both))
         except SampleError as error:
             problem = str(error)
         advance(done, len(rows))
@@ -149,11 +152,15 @@ def local_replica(model: ModelSettings) -> Replica:
 
 
 async def _attentions(
-    replica: Replica, chat: Conversation, method: MethodSettings, trace: Trace
+    replica: Replica,
+    chat: Conversation,
+    method: MethodSettings,
+    trace: Trace,
+    rvd_loops_in: Callable[[Conversation], Conversation] = without_claims,
 ) -> list[Attention]:
     engine = cast("Engine", replica.generator)
     chat = replace(chat, system=method.system if chat.system is None else chat.system)
-    looping = without_claims(chat) if "rvd" in trace["mode"] else chat
+    looping = rvd_loops_in(chat) if "rvd" in trace["mode"] else chat
     critique = method.prompts.critique.format(question=chat.question, best=trace["initial"])
     return [
         await attention_of(engine, chat, trace["initial"]),

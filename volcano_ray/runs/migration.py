@@ -4,7 +4,8 @@ Format 1 has every row's digest in `run.json`, and parts that hold rows from all
 """
 
 import json
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -17,7 +18,7 @@ import pyarrow.compute as pc
 from volcano_ray import storage
 from volcano_ray.choices import read_letter
 from volcano_ray.data.chunks import DIGEST_LENGTH, Chunk, Source, row_digest
-from volcano_ray.runs.changes import same_chunks
+from volcano_ray.runs.changes import InputChanged, same_chunks
 from volcano_ray.runs.folder import MANIFEST, RunFolder
 from volcano_ray.runs.identity import differences
 from volcano_ray.runs.index import Index
@@ -52,9 +53,8 @@ class OldRun:
 
     def upgrade(self, source: Source, head: Chunk, *, only_compare: bool) -> None:
         """It is whole in format 1 until its manifest is replaced."""
-        folder, index, text = self._folder, Index(self._folder.location), self._saved["rows"]
-        digests = (text[at : at + DIGEST_LENGTH] for at in range(0, len(text), DIGEST_LENGTH))
-        for chunk in same_chunks(source, head, digests, len(text) // DIGEST_LENGTH, was_all=True):
+        folder, index = self._folder, Index(self._folder.location)
+        for chunk in _same_chunks(self._saved["rows"], source, head):
             if not only_compare:
                 index.write_rows(chunk)
                 index.add(chunk)
@@ -67,8 +67,7 @@ class OldRun:
                 write_merged(folder, first, results)
         kept = {key: value for key, value in self.manifest.items() if key not in ("format", "rows")}
         folder.write_manifest(
-            kept
-            | {"input": {"stamp": source.stamp()}, "upgraded": row_digest("".join(head.digests))}
+            kept | {"input": {"stamp": source.stamp()}, "upgraded": _mark(source, head)}
         )
         for name in self._names:
             folder.remove(f"{PARTS}/{name}")
@@ -92,7 +91,7 @@ def _is_as_in_version_2(trace: Mapping[str, Any]) -> bool:
 def with_earlier_defaults(method: MethodSettings, folder: RunFolder) -> MethodSettings:
     """A run of format 1 keeps the defaults that it began with."""
     saved = folder.manifest() or {}
-    if saved.get("format") != 1 and "upgraded" not in saved:
+    if not (OldRun(folder, saved).is_begun if saved.get("format") == 1 else "upgraded" in saved):
         return method
     mode = saved["settings"]["mode"]
     mode = method.mode or (mode if mode in ("rvd", "volcano+rvd") else None)
@@ -106,13 +105,25 @@ def _part(table: pa.Table) -> pa.Table:
     return table.select(SCHEMA.names).cast(SCHEMA)
 
 
-def earlier_location(location: str, manifest: Mapping[str, Any], head: Chunk) -> str:
+def _same_chunks(rows: str, source: Source, head: Chunk) -> Iterator[Chunk]:
+    digests = (rows[at : at + DIGEST_LENGTH] for at in range(0, len(rows), DIGEST_LENGTH))
+    return same_chunks(source, head, digests, len(rows) // DIGEST_LENGTH, was_all=True)
+
+
+def _mark(source: Source, head: Chunk) -> str:
+    return row_digest(f"{''.join(head.digests)} {source.extent()}")
+
+
+def earlier_location(
+    location: str, manifest: Mapping[str, Any], source: Source, head: Chunk
+) -> str:
     """Format 1 named a default folder after every row, and a large input's are not read first."""
-    path, start = Path(location), "".join(head.digests)
+    path = Path(location)
     for folder in () if path.exists() else path.parent.glob(f"{path.name.rpartition('-')[0]}-*"):
-        with suppress(OSError, ValueError, KeyError):
+        with suppress(OSError, ValueError, KeyError, InputChanged):
             saved = json.loads((folder / MANIFEST).read_bytes())
-            is_same = saved.get("upgraded") == row_digest(start) or saved["rows"].startswith(start)
-            if is_same and not differences(saved, manifest):
+            if not differences(saved, manifest):
+                if saved.get("upgraded") != _mark(source, head):
+                    deque(_same_chunks(saved["rows"], source, head), maxlen=0)
                 return str(folder)
     return location

@@ -139,6 +139,7 @@ HELD_OUT = Wordings(
         f"Does this image contain {{a_thing}}?\n{SHORT_ANSWER}",
         "Is {a_thing} visible in the picture? Please say yes or no.",
         "Do you see {a_thing} in the photo?",
+        "Is there {a_thing} in that photo? Answer in one word.",
         "Yes or no: is there {a_thing} in this scene?",
     ),
     model_claims=(
