@@ -74,8 +74,8 @@ class Tables:
         self, table: str, name: str, modes: Mapping[str, Any], tokens: int, **sources: Any
     ) -> dict[str, Any]:
         sources = {"images": self._data.photos} | sources
-        paths = {key: str(value) for key, value in sources.items() if isinstance(value, Path)}
-        task = task_class(name)(Sources(**sources | paths))
+        sources |= {key: str(value) for key, value in sources.items() if isinstance(value, Path)}
+        task = task_class(name)(Sources(**sources))
         questions = task.read(with_images=True)
         saved = self._data.out / f"{table}-{Path(self._model).name}.pickle"
         if not saved.exists():
@@ -131,7 +131,8 @@ class Tables:
         pope = task_class("pope")(Sources(data=str(self._pope()), images=str(self._data.photos)))
         questions = pope.read(with_images=True)
         samples = [sample.with_images(questions.locate) for sample in questions.samples]
-        words, sentences = [], []
+        words: list[Any] = []
+        sentences: list[Any] = []
         for present, absent in batched(samples, 2, strict=True):
             words += [(present, None, "Yes.", "No."), (absent, None, "No.", "Yes.")]
             named = (with_article(thing_in(each).name) for each in (present, absent))

@@ -39,6 +39,7 @@ def parse() -> argparse.Namespace:
     add("--images", help="folder of photos; default: generated photos")
     add("--photos", type=int, help="how many photos to use")
     add("--model")
+    add("--mode", choices=("rvd", "anchor"), help="for `snowball`; default: rvd")
     add("--dtype", default="auto")
     add("--device", default="auto")
     add("--tiles", action="store_true")
@@ -73,7 +74,7 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Figures:
         asked = questions.for_photos(name, questions.generate_photos(scratch, count))
     if not asked:
         sys.exit(f"{arguments.images} holds none of the photos")
-    workload = Workload(name, asked, arguments.natural)
+    workload = Workload(name, asked, arguments.natural, arguments.mode)
     unseen = questions.for_photos(name, questions.generate_photos(scratch, 1, seed=1))
     warm_up = replace(workload, questions=unseen[:2])
 
@@ -135,7 +136,7 @@ def show(result: Figures) -> None:
     for name, peer in result["peers"].items():
         print(line.format(name=name, **peer), f" we are {peer['speedup']:.2f}x")
     if "times_direct" in result:
-        print(f"RVD takes {result['times_direct']:.2f}x the time of our own direct")
+        print(f"The blend takes {result['times_direct']:.2f}x the time of our own direct")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ FAILED = [4, 9]
 def looped(reply, choice, **more):
     vote = {"revision_is": "B", "reply": reply, "choice": choice}
     rounds = [{"feedback": "", "revision": "No", "decision": "kept", "votes": [vote]}]
-    return {"initial": "Yes", "rounds": rounds, "truncated": [], "usage": {}} | more
+    return {"initial": "Yes", "rounds": rounds, "stop": "kept", "truncated": [], "usage": {}} | more
 
 
 SAME = [

@@ -77,7 +77,7 @@ _PAIRS = (
     "increase/decrease,increasing/decreasing,rising/falling,clockwise/counterclockwise"
 )
 _OPPOSITES = [each for pair in _PAIRS.split(",") for each in permutations(pair.split("/"))]
-_OPPOSED = re.compile(rf"(?<!\S)(?:{'|'.join(dict(_OPPOSITES))})(?!\S)")
+_OPPOSED = re.compile(rf"(?<!\S)(?:{'|'.join(dict.fromkeys(one for one, _ in _OPPOSITES))})(?!\S)")
 _ORDER = re.compile(r"(.+?) ((?:more )?\w+ than|[<>]|above|below|(?:left|right) of) (.+)")
 _SYNONYMS = {
     "<": "(?:less|fewer) than",
@@ -205,7 +205,7 @@ def _replaces(clause: str, gist: str) -> bool:
         r"(?:(?<=, )not|rather than) ([^,]+)",
         clause,
     )
-    return bool(found) and _gist(found[1] + found[2]) == gist
+    return found is not None and _gist(found[1] + found[2]) == gist
 
 
 def _repeats(clause: str, gist: str) -> bool:

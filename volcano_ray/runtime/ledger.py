@@ -5,6 +5,7 @@ Ray has no public calls for that store, so all of ours are here.
 
 import uuid
 from dataclasses import dataclass, field
+from typing import cast
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Ledger:
         from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
         _internal_kv_put(name, proposal, overwrite=False, namespace=self.job)
-        return _internal_kv_get(name, namespace=self.job).decode()
+        return cast("Text", _internal_kv_get(name, namespace=self.job).decode())
 
     def count(self, prefix: str) -> int:
         """Of the names that begin so, and do not stand at 0."""
