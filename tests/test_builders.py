@@ -1,8 +1,10 @@
 """The builders through Ray Data, on real annotations and with a local teacher."""
 
+import asyncio
 import json
 import re
 from collections import Counter, defaultdict
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,15 +12,19 @@ from tests.support.cluster import answers_in, lines_of, ray_head
 from tests.support.data import photo, shared
 from tests.support.servers import serving_chat
 from volcano_ray import InputError, phrases
+from volcano_ray.builders.build import Build, digest
 from volcano_ray.builders.coco import Annotations
-from volcano_ray.builders.critiques import leaks
+from volcano_ray.builders.critiques import Attempt, Item, leaks
+from volcano_ray.builders.feedback import _cases
 from volcano_ray.builders.quiz import Quiz
 from volcano_ray.inputs.regions import read_regions
+from volcano_ray.runs.folder import RunFolder, json_line
 from volcano_ray.scoring.task import Sources
 from volcano_ray.tasks import task_class
 from volcano_ray.train.corpus import Corpus
 
 KEY = "sk-teacher-0123456789"
+PHOTO = "COCO_val2014_000000000139.jpg"
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +140,37 @@ def test_feedback_from_annotations_is_true_and_balanced(head, coco, truth, tmp_p
     assert len(Corpus([tmp_path], None, None).all) == len(records) + len(gold)
     again = head.summary("build", "feedback", *flags, "--no-decide")  # with the server gone
     assert "decide" not in again["built"]
+
+
+@pytest.mark.parametrize("balance", [True, False])
+def test_an_unread_answer_gets_no_verdict_even_from_a_saved_build(tmp_path, monkeypatch, balance):
+    def here(_, maker, pending):
+        yield {key: {"made": asyncio.run(maker(unit, None))} for key, unit in pending}
+
+    monkeypatch.setattr(Build, "_run", here)
+    annotations = Annotations([shared("coco/instances_subset.json")])
+    quiz = Quiz.about("dog", is_there=True)
+    item = Item("a", quiz.question, quiz.gold, annotations.find(PHOTO), quiz)
+    answers = {"right": "Yes.", "wrong": "No, there is not.", "unread": "I cannot tell."}
+    attempts = {id: Attempt(item, answer) for id, answer in answers.items()}
+    folder = RunFolder(str(tmp_path), "build")
+    earlier = {  # as they were keyed before the reading was part of a unit
+        digest([id, each], 32): {"made": {"initial": each.answer, "is_right": False}}
+        for id, each in attempts.items()
+    }
+    folder.write("parts/critiques/earlier.json", [json_line(earlier)])
+    expected = {"right": [("Yes.", True)], "wrong": [("No, there is not.", False)]}
+    expected |= {"unread": [("Yes.", True), ("No.", False)]} if balance else {}
+    for is_resumed in (False, True):
+        build = Build(folder, "build-feedback", None, Mock())
+        cases, counts = _cases(build, attempts, 0, is_taught=False, balance=balance)
+        assert {id: [(c["initial"], c["is_right"]) for c in cases[id]] for id in cases} == expected
+        assert counts == {"student_right": 1, "student_wrong": 1, "student_unread": 1}
+        summary = build.finish(3, {"feedback.json": b"[]"})
+        assert list(summary["dropped"]) == ["the student's answer could not be read"] * (
+            not balance
+        )
+        assert bool(summary["resumed"]) == is_resumed
 
 
 def field(prompt, name):
@@ -328,6 +365,15 @@ def test_short_answers_and_plurals():
         None,
         "12",
     ]
+    for unclear in (
+        "2 or 3",
+        "Not 2.",
+        "No one knows.",
+        "Twenty-one",
+        "2 cats",
+        "One dog, and one",
+    ):
+        assert count.read(unclear) is None
     things = ["person", "bus", "skis", "wine glass", "sheep", "toy", "fly", "bench"]
     plurals = ["people", "buses", "skis", "wine glasses", "sheep", "toys", "flies", "benches"]
     assert list(map(phrases.plural, things)) == plurals

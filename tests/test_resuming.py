@@ -7,16 +7,17 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from pyarrow import parquet
+from moto.server import ThreadedMotoServer
+from pyarrow import fs, parquet
 
 from tests.support.chunks import METHOD, MODEL, echo_rows, small_chunks
 from tests.support.cluster import answers_in
 from tests.support.data import ROOT, photo
 from tests.test_shards import ROWS, save
-from volcano_ray import InputError, VolcanoError
+from volcano_ray import InputError, VolcanoError, storage
 from volcano_ray.batch.run import folder_for
 from volcano_ray.data.user_input import UserInput
-from volcano_ray.runs import identity, repeats
+from volcano_ray.runs import changes, identity, repeats
 from volcano_ray.runs.answers import write_answers
 from volcano_ray.runs.failures import Failures
 from volcano_ray.runs.parts import merge_parts
@@ -114,6 +115,51 @@ def test_a_change_that_keeps_size_and_time_is_refused(file, out, name, is_refuse
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(InputError, match=is_refused):
         echo_rows(out, file)
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    for name, value in {
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }.items():
+        monkeypatch.setenv(name, value)
+    fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True).create_dir("images")
+    for number in range(4):
+        storage.write_file(f"s3://images/{number}.png", [photo(number).data])
+    yield "s3://images"
+    storage._bucket.cache_clear()
+    server.stop()
+
+
+@pytest.mark.parametrize("is_in_rows", [False, True])
+def test_an_image_replaced_in_a_bucket_is_refused(file, out, bucket, monkeypatch, is_in_rows):
+    if is_in_rows:
+        save(file, [row | {"image": f"{bucket}/{row['image']}"} for row in ROWS])
+    options, read, load = {} if is_in_rows else {"images": bucket}, [], changes.load_image
+    monkeypatch.setattr(changes, "load_image", lambda path: read.append(path) or load(path))
+    done = echo_rows(out, file, blocks=4, **options) + echo_rows(out, file, blocks=1, **options)
+    assert not read
+    storage.write_file(image := f"{bucket}/2.png", [photo(7).data + b"longer"])
+    with pytest.raises(InputError, match=f"{image} has changed"):
+        echo_rows(out, file, **options)
+    storage.write_file(image, [photo(2).data])
+    assert sorted(done + echo_rows(out, file, **options)) == list(range(len(ROWS)))
+    assert set(read) == {image}
+
+
+def test_a_bucket_s_image_that_was_saved_with_no_stamp_is_not_read(file, out, bucket, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("tests.support.runs.image_stamp", lambda _: 0)
+        echo_rows(out, file, images=bucket)
+    storage.write_file(f"{bucket}/2.png", [b"another"])
+    assert echo_rows(out, file, images=bucket) == []
 
 
 @pytest.mark.parametrize("with_digest", [False, True])

@@ -17,6 +17,7 @@ from volcano_ray.images import load_image
 
 type ImageSource = str | bytes | Image  # a path or URL as the row has it, or the content
 PLACEHOLDER = "<image>"  # in LLaVA's and LLaMA-Factory's files
+IMAGE_KEYS = ("image", "images")  # of a row, or of one of its turns
 _LONGEST_PATH = 4096
 
 
@@ -92,8 +93,12 @@ def carried_name(column: str, columns: Collection[str]) -> str:
     return name
 
 
+def turns_of(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [*_entries(row, "history"), *_entries(row, "messages")]
+
+
 def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], str | None]:
-    entries = [*_entries(row, "history"), *_entries(row, "messages")]
+    entries = turns_of(row)
     if row.get("question") not in (None, ""):
         entries.append({"role": "user", "content": row["question"]})
     elif not _entries(row, "messages"):
@@ -102,14 +107,17 @@ def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], str | None]:
     for entry in entries:
         role = str(entry.get("role")).strip().lower()
         text, images = _content(entry.get("content"))
+        if beside := _images_in(entry, *IMAGE_KEYS):  # as Ollama has them
+            given = images + _images_in(row, "image" if "image" in row else "images")
+            images += tuple(image for image in beside if image not in given)
+        if images and role != "user":
+            raise InputError(f"only a user's message can hold an image, and this is {role!r}")
         if role in ("system", "developer"):
             system.append(text)
         elif role == "user":
             messages.append(Message("user", text, images))
-        elif role == "assistant" and not images:
-            messages.append(Message("assistant", text))
         elif role == "assistant":
-            raise InputError("an assistant's message cannot hold an image")
+            messages.append(Message("assistant", text))
         else:
             raise InputError(f"a message's role must be user, assistant or system, not {role!r}")
     if not messages or messages[-1].role != "user":
@@ -155,6 +163,11 @@ def _entries(row: Mapping[str, Any], column: str) -> Sequence[Mapping[str, Any]]
     if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):
         raise InputError(f"`{column}` must be a list of objects with `role` and `content`")
     return value
+
+
+def _images_in(cells: Mapping[str, Any], *names: str) -> tuple[ImageSource, ...]:
+    values = map(cells.get, names)
+    return image_sources([each for each in values if not isinstance(each, str) or each.strip()])
 
 
 def _content(content: Any) -> tuple[str, tuple[ImageSource, ...]]:

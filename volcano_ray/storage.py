@@ -23,6 +23,10 @@ def absolute(location: str | os.PathLike[str]) -> str:
     return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
+def is_in_bucket(location: object) -> bool:
+    return isinstance(location, str) and location.startswith(("s3://", "gs://"))
+
+
 def resolve(location: str) -> tuple[fs.FileSystem, str]:
     scheme, is_url, path = location.partition("://")
     if not is_url:

@@ -10,7 +10,7 @@ from volcano_ray import storage
 from volcano_ray.batch.grouping import BlockSize, group
 from volcano_ray.batch.pool import plan_pool
 from volcano_ray.batch.worker import DatasetWorker
-from volcano_ray.data.columns import ColumnNames
+from volcano_ray.data.columns import ColumnNames, DatasetColumnNames
 from volcano_ray.runtime.cluster import connect
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.packed import packed
@@ -28,31 +28,35 @@ def answer(
     model: str | os.PathLike[str] | None = None,
     *,
     images: str | os.PathLike[str] = ".",
+    image_column: str | None = None,
+    question_column: str | None = None,
     replicas: int | None = None,
     **settings: Any,
 ) -> Dataset:
     """Adds `answer`, `error` and `trace` (JSON text) to each row. Rows come back in any order.
 
-    Rows are those of `volcano-ray run`, with paths relative to `images`. The other keywords are
-    the fields of `ModelSettings` and `MethodSettings`.
+    Rows are those of `volcano-ray run`, with paths relative to `images`. `image_column` and
+    `question_column` are as its flags, but rename nothing. The other keywords are the fields of
+    `ModelSettings` and `MethodSettings`.
     """
     settings["model"] = None if model is None else os.fspath(model)
     model_settings, method = split_settings(settings, ModelSettings, MethodSettings)
     connect()
     pool = plan_pool(model_settings, method, replicas)
     root = storage.absolute(images)
-    pack = partial(_pack, root=root, size=pool.block_size)
+    columns = DatasetColumnNames(image=image_column, question=question_column)
+    pack = partial(_pack, columns=columns, root=root, size=pool.block_size)
     blocks = dataset.map_batches(pack, batch_size=_ROWS_GROUPED, batch_format="pyarrow")
     blocks = blocks.repartition(target_num_rows_per_block=1, strict=True)
     return pool.map(blocks, DatasetWorker, SharedPaths.among(pool.model, ()))
 
 
-def _pack(table: pa.Table, root: str, size: BlockSize) -> pa.Table:
+def _pack(table: pa.Table, columns: ColumnNames, root: str, size: BlockSize) -> pa.Table:
     """One row for each block."""
     names = table.column_names
-    rows, usual = table.to_pylist(), ColumnNames()
-    usual.check("the dataset", rows[0])
-    samples = [usual.sample("", row).with_images(partial(locate, root=root)) for row in rows]
+    rows, located = table.to_pylist(), partial(locate, root=root)
+    columns.check("the dataset", rows[0])
+    samples = [columns.sample("", columns.usual(row)).with_images(located) for row in rows]
     table = table.rename_columns([carried_name(name, names) for name in names])
     blocks = group(dict(enumerate(samples)), size)
     return pa.concat_tables(packed(([samples[at] for at in b], table.take(b))) for b in blocks)

@@ -18,7 +18,7 @@ import psutil
 from volcano_ray.batch.blocks import Block, Label
 from volcano_ray.errors import VolcanoError
 from volcano_ray.runs.folder import MANIFEST, RunFolder
-from volcano_ray.runs.parts import encode_part, image_stamp, part_name
+from volcano_ray.runs.parts import encode_part, image_stamps, part_name
 from volcano_ray.runtime.crashes import Answering
 from volcano_ray.settings import ModelSettings
 
@@ -75,7 +75,7 @@ class Saver:
         self._started = self._started or time.monotonic()
         samples = list(block.samples.values())
         images = {image for sample in samples for image in sample.images}
-        stamps = {image: image_stamp(image) for image in images}  # before they are read
+        stamps = await asyncio.to_thread(image_stamps, images)  # before they are read
         outcomes, answered_by, model = await answering(samples), name_of(), replica.settings
         busy = time.monotonic() - self._started
         # A block that is done again, after a fault, replaces its own part.

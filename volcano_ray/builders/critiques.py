@@ -48,29 +48,39 @@ class Attempt(NamedTuple):
 
 async def critique(attempt: Attempt, ask: Ask | None) -> dict[str, Any]:
     """Gives `initial`, `feedback`, `is_right`, `revision` and, if it is wrong, two `options`."""
-    return await _by_teacher(attempt, ask) if ask else _by_annotations(attempt)
+    if ask:
+        return await _by_teacher(attempt, ask)
+    item, answer, as_right = attempt
+    assert item.quiz and as_right is not None  # noqa: PT018
+    said = item.gold if as_right else item.quiz.wrong
+    return _by_annotations(item, said + _ending(item, answer), said)
+
+
+async def critique_as_read(read: tuple[Attempt, str], _: None) -> dict[str, Any]:
+    """With no teacher. The reading is part of the unit, so no other reader's verdict is resumed."""
+    attempt, said = read
+    return _by_annotations(attempt.item, attempt.answer, said)
 
 
 def gold_like(item: Item, answer: str) -> str:
+    return item.gold + _ending(item, answer)
+
+
+def _ending(item: Item, answer: str) -> str:
     """A short answer ends as the student's does, or the full stop would tell right from wrong."""
-    return item.gold + ("." if item.quiz and answer.endswith(".") else "")
+    return "." if item.quiz and answer.endswith(".") else ""
 
 
-def _by_annotations(attempt: Attempt) -> dict[str, Any]:
-    item, initial, as_right = attempt
+def _by_annotations(item: Item, initial: str, said: str) -> dict[str, Any]:
     assert item.quiz
     gold = gold_like(item, initial)
-    ending = gold.removeprefix(item.gold)
-    if as_right is not None:
-        initial = gold if as_right else item.quiz.wrong + ending
-    said = item.quiz.read(initial)
     is_right = said == item.gold
     return {
         "initial": initial,
         "feedback": item.quiz.feedback(item.photo, is_right),
         "is_right": is_right,
         "revision": initial if is_right else gold,
-        "options": None if is_right else [gold, (said or item.quiz.wrong) + ending],
+        "options": None if is_right else [gold, said + _ending(item, initial)],
     }
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from volcano_ray import phrases
 from volcano_ray.batch.run import run
 from volcano_ray.batch.watcher import Watcher
-from volcano_ray.builders.build import building, digest
+from volcano_ray.builders.build import Build, building, digest
 from volcano_ray.builders.coco import Annotations, Drop
-from volcano_ray.builders.critiques import Attempt, Item, critique, gold_like
+from volcano_ray.builders.critiques import Attempt, Item, critique, critique_as_read, gold_like
 from volcano_ray.builders.quiz import quizzes
 from volcano_ray.builders.sources import Sources
 from volcano_ray.builders.teacher import Teacher
@@ -61,12 +61,9 @@ def build_feedback(
                 attempts[id] = Attempt(item, outcome.answer)
             else:
                 build.drop(id, "the student gave no answer", outcome.error)
-        cases = {id: [case] for id, case in build.make("critiques", critique, attempts).items()}
-        by_student = sum(case["is_right"] for (case,) in cases.values())
-        if balance:
-            opposites = _opposites(attempts, cases, sources.seed)
-            for id, case in build.make("opposites", critique, opposites).items():
-                cases[id].append(case)
+        cases, counts = _cases(
+            build, attempts, sources.seed, is_taught=bool(teacher), balance=balance
+        )
         records = [
             (stage, one_turn(f"{id}-{index}-{name}", items[id].image, asked, answer))
             for id in cases
@@ -88,8 +85,7 @@ def build_feedback(
             gold=len(gold),
             right=verdicts[True],
             wrong=verdicts[False],
-            student_right=by_student,
-            student_wrong=len(cases) - by_student,
+            **counts,
         )
 
 
@@ -120,6 +116,42 @@ def _items(sources: Sources, teacher: Teacher | None, drop: Drop) -> dict[str, I
         f"{image}-{number}": Item(image, f"{q.question}\n{phrases.SHORT_ANSWER}", q.gold, photo, q)
         for image, photo in photos.items()
         for number, q in enumerate(quizzes(photo, statistics, sources.pairs, sources.seed))
+    }
+
+
+def _cases(
+    build: Build, attempts: Mapping[str, Attempt], seed: int, *, is_taught: bool, balance: bool
+) -> tuple[dict[str, list[Any]], dict[str, int]]:
+    """Each question's critiques, and how the student did. What was not read gets no verdict."""
+    unread = []
+    if is_taught:
+        made = build.make("critiques", critique, attempts)
+    else:
+        read = {
+            id: (each, said)
+            for id, each in attempts.items()
+            if (said := each.item.quiz and each.item.quiz.read(each.answer))
+        }
+        unread = [id for id in attempts if id not in read]
+        made = build.make("critiques", critique_as_read, read)
+    cases = {id: [case] for id, case in made.items()}
+    if balance:
+        for id, case in build.make(
+            "opposites", critique, _opposites(attempts, cases, seed)
+        ).items():
+            cases[id].append(case)
+        for stage, as_right in (("made-right", True), ("made-wrong", False)) if unread else ():
+            stand_ins = {id: attempts[id]._replace(as_right=as_right) for id in unread}
+            for id, case in build.make(stage, critique, stand_ins).items():
+                cases.setdefault(id, []).append(case)
+    else:
+        for id in unread:
+            build.drop(id, "the student's answer could not be read")
+    right = sum(case["is_right"] for case in made.values())
+    return cases, {
+        "student_right": right,
+        "student_wrong": len(made) - right,
+        "student_unread": len(unread),
     }
 
 

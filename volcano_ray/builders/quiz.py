@@ -9,6 +9,8 @@ from volcano_ray.builders.coco import Photo, Statistics
 from volcano_ray.choices import read_yes_no
 
 _NUMBERS = "zero one two three four five six seven eight nine ten".split()
+_NUMBER = rf"\b(\d{{1,6}}|{'|'.join(_NUMBERS)})\b"
+_OPENING = r"(?:answer: )?(?:there (?:is|are) |i (?:can )?see |the \w+ shows )?(?:only )?"
 
 
 class Quiz(NamedTuple):
@@ -25,11 +27,15 @@ class Quiz(NamedTuple):
         return cls(thing, phrases.is_there(thing), gold, wrong, fact)
 
     def read(self, answer: str) -> str | None:
-        """In the form of `gold`."""
+        """In the form of `gold`. A count must be plainly stated, and be the only number."""
         if not self.gold.isdigit():
             return (said := read_yes_no(answer, self.question)) and said.capitalize()
-        found = re.search(rf"\b(\d{{1,6}}|{'|'.join(_NUMBERS)})\b", answer.lower())
-        return found and str(int(found[1]) if found[1].isdigit() else _NUMBERS.index(found[1]))
+        text = answer.strip().lower()
+        things = "|".join(re.escape(t.lower()) for t in (self.thing, phrases.plural(self.thing)))
+        found = re.match(rf"{_OPENING}{_NUMBER}(?:[.!]?$| (?:{things})\b)", text)
+        if not found or len(re.findall(_NUMBER, text)) > 1:
+            return None
+        return str(int(found[1]) if found[1].isdigit() else _NUMBERS.index(found[1]))
 
     def feedback(self, photo: Photo, is_right: bool) -> str:
         """The verdict comes last, so that the model can draw it from what it has just said."""

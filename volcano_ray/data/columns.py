@@ -1,17 +1,26 @@
 """Which columns hold a row's id, image and question, and what shows that one is misnamed."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from volcano_ray.data.photos import is_photo
 from volcano_ray.errors import InputError
-from volcano_ray.sample import Sample
+from volcano_ray.sample import IMAGE_KEYS, Sample, turns_of
 
 COLUMNS = ("id", "image", "question", "history", "messages")
-_NAMES_AN_IMAGE = re.compile(r"image|img|photo|picture", re.IGNORECASE)
+_IMAGE = r"(image|img|photo|picture|\bpic(?![a-rt-z]))"
+_NAMES_AN_IMAGE = re.compile(_IMAGE, re.IGNORECASE)
 _NAMES_A_FILE = re.compile(r"file|path|url", re.IGNORECASE)
+_NAMES_ONLY_A_FILE = re.compile(r"ur[li]s?|src|files?|(file.?)?paths?|file.?names?", re.IGNORECASE)
+# Not `image_url`, `mask` or `thumbnail`, which describe the photo that the row already has.
+_FURTHER = r"(\d\d?|[b-d]|two|second|other|extra|ref|reference|right|after)"
+_NAMES_A_FURTHER_IMAGE = re.compile(
+    rf"({_IMAGE}(s|(.?(url|path|file))?[ _-]?{_FURTHER})|{_FURTHER}[ _-]?{_IMAGE}s?)"
+    r"(.?(url|path|file)s?)?",
+    re.IGNORECASE,
+)
 _IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF")
 
 
@@ -33,7 +42,7 @@ class ColumnNames(NamedTuple):
         """A column that had one of the usual names is kept as `input_image` and so on."""
         if not any(self):
             return cells
-        taken = {usual: _spelt(name) for usual, name in self.given().items()}
+        taken = {usual: self._spelt(name) for usual, name in self.given().items()}
         others = (each for each in cells.items() if each[0] not in taken.values())
         kept = {f"input_{name}" if name in taken else name: cell for name, cell in others}
         return {usual: cells[name] for usual, name in taken.items() if name in cells} | kept
@@ -41,14 +50,37 @@ class ColumnNames(NamedTuple):
     def sample(self, id: str | int, cells: Mapping[str, Any]) -> Sample:
         """Of `usual` cells. A row is not answered blind if it seems to give an image."""
         sample = Sample.from_row(id, cells)
-        if sample.images or sample.error or self.image:
+        if sample.error or not (name := next(self._unread(sample, cells), None)):
             return sample
+        option = self._option("image")
+        if sample.images:
+            said = f"`{name}` seems to hold a further image: list them all in `image`"
+            return replace(sample, error=f"{said}, or name the only column to read with {option}")
+        if self.image:
+            name = name.removeprefix("input_")
+        said = f"the row has no `{self.image or 'image'}`, but `{name}` seems to hold one"
+        return replace(sample, error=f"{said}: say which column does with {option}")
+
+    def _unread(self, sample: Sample, cells: Mapping[str, Any]) -> Iterator[str]:
+        """The columns, and the keys of turns, with an image that the model would not see."""
         for name, cell in cells.items():
-            is_named_so = "image" not in cells and _NAMES_AN_IMAGE.search(name) and _is_filled(cell)
-            if name not in COLUMNS and (is_named_so or _is_image(cell)):
-                said = f"the row has no `image`, but `{name}` seems to hold one"
-                return replace(sample, error=f"{said}: say which column does with --image-column")
-        return sample
+            if name in COLUMNS or not _is_filled(cell):
+                continue
+            if sample.images:
+                is_further = not self.image and _NAMES_A_FURTHER_IMAGE.fullmatch(name)
+                is_unread = is_further and _is_new(cell, sample)
+            elif self.image:  # whose nulls are meant
+                is_in_its_place = "image" not in cells and _NAMES_AN_IMAGE.search(name)
+                is_unread = name == "input_image" or (is_in_its_place and _is_new(cell, sample))
+            else:
+                is_unread = _stands_for_image(name, cell, is_null="image" in cells)
+            if is_unread:
+                yield name
+        for turn in () if self.image else turns_of(cells):
+            if not any(_is_filled(turn.get(key)) for key in IMAGE_KEYS):
+                for name in sorted(turn.keys() - {"role", "content"}):
+                    if _may_be_image(name, turn[name]) and _is_new(turn[name], sample):
+                        yield name
 
     def check(self, location: str, first: Mapping[str, Any], *, has_question: bool = False) -> None:
         """`first` has a cell from each column, by its name in the file."""
@@ -58,13 +90,14 @@ class ColumnNames(NamedTuple):
         if any(is_photo(name) or "://" in name for name in first):
             raise InputError(f"{location} needs a header: a first line such as `image`. {found}")
         for usual, name in self.given().items():
-            if _spelt(name) not in first:
-                raise InputError(f"{location} has no `{name}` for --{usual}-column. {found}")
+            is_in_messages = name == usual == "image" and "messages" in first
+            if self._spelt(name) not in first and not is_in_messages:
+                raise InputError(f"{location} has no `{name}` for {self._option(usual)}. {found}")
         cells = self.usual(dict(first))
         if not (has_question or {"question", "messages"} & cells.keys()):
             raise InputError(
                 f"{location} has no `question` or `messages` column, only {', '.join(first)}. "
-                "Name one with --question-column, or give --question."
+                f"Name one with {self._option('question')}{self._or_ask()}."
             )
         if {"image", "images", "messages"} & cells.keys():
             return
@@ -72,9 +105,32 @@ class ColumnNames(NamedTuple):
         if alike or "question" not in cells:  # one question for all rows must be about something
             raise InputError(
                 f"{location} has no `image` column. {found}. Name the one with the images, as in "
-                f"--image-column {(alike or list(first))[0]}; questions about no image take a null "
-                "`image`."
+                f"{self._option('image')} {(alike or list(first))[0]}. No other is read: several "
+                "images go in a list, and questions about no image take a null `image`."
             )
+
+    def _option(self, usual: str) -> str:
+        return f"--{usual}-column"
+
+    def _or_ask(self) -> str:
+        return ", or give --question"
+
+    def _spelt(self, name: str) -> str:
+        """As a reader gives it."""
+        return name.lower() if name.lower() in COLUMNS else name
+
+
+class DatasetColumnNames(ColumnNames):
+    """Given by keyword, for rows that no reader of ours has named."""
+
+    def _option(self, usual: str) -> str:
+        return f"{usual}_column"
+
+    def _or_ask(self) -> str:
+        return ""
+
+    def _spelt(self, name: str) -> str:
+        return name
 
 
 def used_columns(names: Collection[str]) -> set[str]:
@@ -82,9 +138,17 @@ def used_columns(names: Collection[str]) -> set[str]:
     return {*COLUMNS, *(() if "image" in names else ("images",))}
 
 
-def _spelt(name: str) -> str:
-    """As a reader gives it."""
-    return name.lower() if name.lower() in COLUMNS else name
+def _stands_for_image(name: str, cell: Any, *, is_null: bool) -> bool:
+    """In a row with no image. Beside a null `image`, a name alone shows less."""
+    if _NAMES_AN_IMAGE.search(name):
+        return not is_null or bool(_NAMES_A_FILE.search(name)) or _is_image(cell, or_url=True)
+    return _is_image(cell) or (not is_null and bool(_NAMES_ONLY_A_FILE.fullmatch(name)))
+
+
+def _is_new(cell: Any, sample: Sample) -> bool:
+    """An image or a URL that the sample lacks."""
+    cells = cell if isinstance(cell, list) else [cell]
+    return any(_is_image(each, or_url=True) and each not in sample.images for each in cells)
 
 
 def _may_be_image(name: str, cell: Any) -> bool:
@@ -95,14 +159,16 @@ def _is_filled(cell: Any) -> bool:
     return bool(cell) if isinstance(cell, str | bytes | list | dict) else hasattr(cell, "shape")
 
 
-def _is_image(cell: Any) -> bool:
+def _is_image(cell: Any, *, or_url: bool = False) -> bool:
     match cell:
+        case str() if or_url and re.match(r"\s*\w+://", cell):
+            return True
         case str():
             return cell.startswith("data:image/") or is_photo(cell.strip().partition("?")[0])
         case bytes():
             return cell.startswith(_IMAGE_SIGNATURES)
         case Mapping():
-            return any(map(_is_image, cell.values()))
+            return _is_image(list(cell.values()), or_url=or_url)
         case list():
-            return any(map(_is_image, cell))
+            return any(_is_image(each, or_url=or_url) for each in cell)
     return False

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from volcano_ray import storage
 from volcano_ray.data.json_stream import JsonStream
+from volcano_ray.data.photos import is_photo
 from volcano_ray.data.webdataset import webdataset_rows
 from volcano_ray.errors import InputError
 
@@ -184,11 +185,28 @@ def _delimited(text: io.TextIOWrapper, usual: str, start: Mark) -> _Rows:
 
 
 def _are_rows(cells: list[str], delimiter: str, width: int) -> bool:
-    """Whether each line of one record would do as a row. In prose, a space follows a comma."""
-    lines = filter(str.strip, delimiter.join(cells).splitlines())
-    gap = re.compile(re.escape(delimiter) + ("" if delimiter == "\t" else "(?! )"))
-    counts = [len(gap.findall(line)) + 1 for line in lines]
-    return width > 1 and len(counts) > 1 and min(counts) >= width
+    """Whether the lines of one record look like rows. Either way, the file is well formed."""
+    lines = list(filter(str.strip, delimiter.join(cells).splitlines()))
+    if len(lines) < 2:
+        return False
+    gap = re.compile(re.escape(delimiter) + ("" if delimiter == "\t" else "(?! )"))  # not prose's
+    if width > 1 and all(len(gap.findall(line)) + 1 >= width for line in lines):
+        return True
+    quoted = max(cells, key=lambda cell: len(cell.splitlines()))
+    first, *later = (_landmark(line.split(delimiter)) for line in lines)
+    if first:
+        return (width == 1 or delimiter in quoted) and 2 * later.count(first) >= len(later)
+    # Question after question, up to an inch mark.
+    return len(later) > 1 and all("?" in line for line in lines[:-1]) and quoted[-1].isdigit()
+
+
+def _landmark(cells: list[str]) -> tuple[int, str] | None:
+    """What a file's rows share: the place of the image, or else the form of a leading id."""
+    for at, cell in enumerate(map(str.strip, cells)):
+        if (is_url := re.fullmatch(r"\w+://\S+", cell)) or is_photo(cell):
+            return at, "a URL" if is_url else "a file"
+    form, numbers = re.subn(r"\d+", "0", cells[0].strip())
+    return (0, form) if numbers and len(cells) > 1 and " " not in form else None
 
 
 def _sheet(file: pa.NativeFile) -> Iterator[tuple[int, list[str]]]:

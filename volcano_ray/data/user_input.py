@@ -93,8 +93,10 @@ class UserInput:
             mark = start.mark if number == start.file else ()
             table = TableFile(file.location, self._names.known()) if file.is_table else None
             share_read = partial(self._share_read, number, table)
-            for at, row in table.rows(mark) if table else self._photos(number, mark):
-                yield Position(count, number, at), row, share_read
+            rows = table.rows(mark) if table else self._photos(number, mark)
+            for passed, (at, row) in enumerate(rows):
+                # A file's first row has no mark, by which a chunk knows to check its columns.
+                yield Position(count, number, at if passed else mark), row, share_read
                 if (count := count + 1) == self._limit:
                     return
 
@@ -117,7 +119,7 @@ class UserInput:
         for number, columns in filling.columns.items():
             if _has_changed(file := self._files[number]):
                 raise InputError(f"{file.location} has changed while it was being read")
-            if number != chunk.start.file or not chunk.start.row:
+            if number != chunk.start.file or not chunk.start.mark:
                 self._names.check(file.location, columns, has_question=self._question is not None)
         read = chunk.start.row + len(chunk.samples)
         estimate = min(max(round(read / (share_read or 1)), read + 1), self._limit or 2**62)

@@ -1,6 +1,5 @@
 """Whether the rows and the images behind a run's answers are still the same."""
 
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from volcano_ray import storage
 from volcano_ray.data.chunks import Chunk, Source
 from volcano_ray.errors import SampleError
 from volcano_ray.images import load_image
 from volcano_ray.runs.index import Index, Span
-from volcano_ray.runs.parts import image_stamp
+from volcano_ray.runs.parts import image_stamps
 from volcano_ray.sample import locate
 
 _STAMPS_REMEMBERED = 2**23
@@ -45,7 +45,7 @@ def same_chunks(
 
 
 class ImageCheck:
-    """Answers are kept only if the local files behind them have not changed."""
+    """Answers are kept only if the images behind them, local or in a bucket, have not changed."""
 
     COLUMNS = ("image_digests", "image_stamps")
 
@@ -71,19 +71,20 @@ class ImageCheck:
             pc.list_flatten(answered["image_digests"]).filter(is_due).to_pylist(),
             strict=True,
         )
-        touched = {
-            (path, digest)
+        saved = {
+            (path, stamp, digest)
             for name, file, stamp, digest in set(due)
-            if image_stamp(path := str(locate(name, self._roots[file]))) != stamp or not stamp
+            if not storage.is_in_bucket(path := str(locate(name, self._roots[file]))) or stamp
         }
+        now = image_stamps({path for path, _, _ in saved})
+        # One with no stamp now is gone, behind HTTP, or where only the workers see it.
+        touched = {(path, digest) for path, stamp, digest in saved if now[path] not in (0, stamp)}
         with ThreadPoolExecutor() as threads:
             return sorted(filter(None, threads.map(_change, touched)))
 
 
 def _change(image: tuple[str, str]) -> str | None:
     path, digest = image
-    if not os.path.isabs(path) or not os.path.exists(path):
-        return None  # remote, or on a disk that only the workers see
     try:
         is_same = load_image(path).digest == digest
     except SampleError as error:

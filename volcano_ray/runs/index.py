@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from volcano_ray import storage
 from volcano_ray.data.chunks import Chunk, Position
 from volcano_ray.errors import VolcanoError
 from volcano_ray.runs.folder import RunFolder, json_line, utf8
@@ -62,7 +63,8 @@ class Index:
         def path(image: object) -> str | None:
             if not isinstance(image, str) or image in chunk.embedded:
                 return None
-            return None if "://" in image or image.startswith("data:") else utf8(image).decode()
+            is_url = "://" in image or image.startswith("data:")
+            return None if is_url and not storage.is_in_bucket(image) else utf8(image).decode()
 
         samples = chunk.samples
         columns = {

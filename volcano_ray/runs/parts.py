@@ -5,13 +5,15 @@ import os
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 
 from volcano_ray import storage
+from volcano_ray.errors import InputError
 from volcano_ray.runs.folder import RunFolder, outcome_columns
 from volcano_ray.runs.index import id_text
 from volcano_ray.runs.parquet_files import from_parquet, to_parquet
@@ -36,10 +38,21 @@ def part_name(chunk: int, label: str) -> str:
 
 
 def image_stamp(image: ImageSource) -> int:
-    """Spares reading an image again to see that it is the same. 0 for all but a local file."""
-    stamp = isinstance(image, str) and os.path.isabs(image) and storage.stamp(image)
+    """Spares reading an image again to see that it is the same. 0 if there is none to be had."""
+    stamp = None
+    if isinstance(image, str) and (os.path.isabs(image) or storage.is_in_bucket(image)):
+        with suppress(OSError, ValueError, InputError):  # whoever reads it names the cause
+            stamp = storage.stamp(image)
     text = stamp and ascii((image, *stamp)).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) if text else 0
+
+
+def image_stamps[T: ImageSource](images: Collection[T]) -> dict[T, int]:
+    """Each one in a bucket takes a request, so those are made together."""
+    distant = list(filter(storage.is_in_bucket, images))
+    with ThreadPoolExecutor(32) as threads:
+        stamps = dict(zip(distant, threads.map(image_stamp, distant), strict=True))
+    return stamps | {image: image_stamp(image) for image in images if image not in stamps}
 
 
 def encode_part(
