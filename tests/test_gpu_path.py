@@ -8,8 +8,14 @@ import torch
 from tests.support.data import chat, photo
 from tests.support.engines import Recorder, complete, fixed, small_engine
 from tests.support.processes import python
-from volcano_ray.engine import hardware, torch_attention
+from volcano_ray.chat import Sampling
+from volcano_ray.engine import hardware, sampler, torch_attention
+from volcano_ray.engine.continuations import Scored
+from volcano_ray.engine.job import Job, Rank
 from volcano_ray.engine.torch_kernels import TorchKernels
+from volcano_ray.methods.anchor import mix
+from volcano_ray.methods.rvd import AdaptiveBlend, FixedBlend
+from volcano_ray.models.prompt import Prompt
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 
@@ -29,10 +35,12 @@ def test_the_triton_kernels_give_the_cpu_path_s_logits(toy_folder, dtype, tolera
 
 
 @needs_triton
-def test_the_triton_kernels_compile_for_sm_90(tmp_path):
-    python(
-        "-m", "tests.support.triton_checks", "compile_for_hopper", TRITON_CACHE_DIR=str(tmp_path)
-    )
+@pytest.mark.parametrize(
+    "architecture", [90, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 86, 89, 100, 120))]
+)
+def test_the_triton_kernels_compile_and_fit(tmp_path, architecture):
+    check = ["-m", "tests.support.triton_checks", "compile_for", architecture]
+    python(*check, TRITON_CACHE_DIR=str(tmp_path))
 
 
 @needs_triton
@@ -74,6 +82,22 @@ def test_a_faulty_fast_path_is_named_once_and_left_out(
     assert complete(small_engine(toy_folder, 1000), request) == complete(toy.generator, request)
     (message,) = caplog.messages
     assert warning in message
+
+
+def test_picking_tokens_never_waits_for_the_device(monkeypatch):
+    """A tensor on the meta device raises when it is read, or mixed with one on the CPU."""
+    monkeypatch.setattr(sampler, "to_device", lambda values, to: torch.tensor(values, device=to))
+    monkeypatch.setattr(sampler, "to_list_later", lambda tensor: torch.zeros(tensor.shape).tolist)
+
+    def job(contexts=1, blend=None, scored=(), **sampling):
+        prompts, rank = [Prompt((1,))] * contexts, Rank(0, 0, 0)
+        return Job(prompts, Sampling(max_new_tokens=1, **sampling), blend, rank, Scored(scored, 0))
+
+    jobs = [job(), job(temperature=1.0, top_p=0.9), job(logprobs=3), job(scored=(4, 5), logprobs=0)]
+    jobs += [job(3, AdaptiveBlend(2)), job(2, FixedBlend(0.5)), job(3, mix)]
+    ids, read = sampler.pick_tokens(torch.empty(12, 100, device="meta"), jobs)
+    assert ids.is_meta
+    assert [len(pick.alternatives) for pick in read()] == [0, 0, 3, 2, 0, 0, 0]
 
 
 def test_the_attention_of_gpus_with_no_triton(toy_folder, monkeypatch):

@@ -95,7 +95,7 @@ def test_the_kernels_give_the_cpu_s_logits_in_triton_3_6(older, toy_folder, dtyp
 
 @pytest.mark.slow
 def test_the_kernels_compile_for_sm_90_in_triton_3_6(older, tmp_path):
-    check = ["-m", "tests.support.triton_checks", "compile_for_hopper"]
+    check = ["-m", "tests.support.triton_checks", "compile_for", 90]
     python(*check, executable=older, TRITON_CACHE_DIR=str(tmp_path))
 
 

@@ -1,7 +1,11 @@
 """Run by the tests in processes of their own, since Triton reads its mode on import."""
 
 import asyncio
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 
@@ -59,7 +63,7 @@ class Following(Recorder):
         return blended, notes
 
 
-def compile_for_hopper():
+def compile_for(architecture):
     """Compiles each launch that the kernels really make, for the 7B and SmolVLM shapes."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -93,8 +97,10 @@ def compile_for_hopper():
             }
             source = ASTSource(self.program, signature, constants, aligned)
             options = {"num_warps": num_warps, "num_stages": num_stages}
-            kernel = triton.compile(source, GPUTarget("cuda", 90, 32), options)
-            assert kernel.asm["cubin"]
+            kernel = triton.compile(source, GPUTarget("cuda", int(architecture), 32), options)
+            # Float32 has no tensor cores to keep its products in, and is there to check answers.
+            if dtype != torch.float32:
+                assert spilt_bytes(kernel) == 0, (self.program, constants)
             assert kernel.metadata.shared <= 99 * 1024, "the smallest Ampere GPU has 99 KiB"
             compiled.append(kernel)
 
@@ -123,7 +129,16 @@ def compile_for_hopper():
             launches = [Launch(integers, tiling) for tiling in tilings]
             kernels.attention_over(integers, integers, integers, launches)(qkv, qkv)
     assert len(compiled) == 33
-    assert any("wgmma" in kernel.asm["ptx"] for kernel in compiled)
+    assert any("wgmma" in kernel.asm["ptx"] for kernel in compiled) == (architecture == "90")
+
+
+def spilt_bytes(kernel):
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
 
 
 if __name__ == "__main__":

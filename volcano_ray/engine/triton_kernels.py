@@ -40,7 +40,7 @@ class Tiling(NamedTuple):
 
 # For blocks of few rows and of many.
 SHARED = Tiling(16, 64, 4, 3), Tiling(64, 64, 4, 3)
-OWN = Tiling(16, 64, 4, 3, finish=True), Tiling(64, 64, 4, 3, finish=True)
+OWN = Tiling(16, 64, 4, 3, finish=True), Tiling(64, 32, 4, 3, finish=True)
 # For a step with too few blocks to occupy the GPU. One launch takes both kinds.
 SPLIT = Tiling(16, 64, 4, 3, splits=8)
 LARGEST_SPLIT = 32  # rows
