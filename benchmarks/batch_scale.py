@@ -15,8 +15,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +116,7 @@ def peak_megabytes(process: psutil.Process) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
 
 
-def measure(folder: Path, count: int, shards: int, seconds: float) -> dict[str, Any]:
+def measure(folder: Path, count: int, shards: int, seconds: float) -> Iterator[dict[str, Any]]:
     rows, out = folder / f"rows-{count}-{shards}", folder / f"out-{count}-{shards}"
     write_photos(folder / "photos", count // _PER_PHOTO)
     write_rows(rows, count, shards)
@@ -123,14 +125,14 @@ def measure(folder: Path, count: int, shards: int, seconds: float) -> dict[str, 
         *("--mode", "direct", "--max-new-tokens", 2, "--threads", 1, "--replicas", 1),
     )
     source = UserInput(str(rows), images=str(folder / "photos"))
-    figures = {"rows": count, "shards": shards, "start": watch(command, out, seconds)}
+    yield {"from": "start", **watch(command, out, seconds)}
     fill(source, out, count // 2)
-    figures["half"] = watch(command, out, seconds)
+    yield {"from": "half", **watch(command, out, seconds)}
     fill(source, out, count - _LEFT_AT_THE_END)
-    figures["end"] = watch(command, out, None)
+    figures = watch(command, out, None)
     summary = json.loads((out / "summary.json").read_text())
     assert (summary["samples"], summary["failed"]) == (count, 0)
-    return figures
+    yield {"from": "end", **figures}
 
 
 if __name__ == "__main__":
@@ -138,10 +140,12 @@ if __name__ == "__main__":
     parser.add_argument("counts", type=int, nargs="+")
     parser.add_argument("--shards", type=int, nargs="+", default=[1])
     parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--runs", type=int, default=3, help="only the first so many of the three")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         synthetic.save_toy(Path(scratch, "model"))
         for count in arguments.counts:
             for shards in arguments.shards:
-                figures = measure(Path(scratch), count, shards, arguments.seconds)
-                print(json.dumps(figures), flush=True)
+                runs = measure(Path(scratch), count, shards, arguments.seconds)
+                for figures in islice(runs, arguments.runs):
+                    print(json.dumps({"rows": count, "shards": shards, **figures}), flush=True)

@@ -116,8 +116,7 @@ class Tables:
         return rows(self._scores("wpi", "wpi", CURES, 8, data=self._data.wpi()), "accuracy")
 
     def pope(self) -> Iterator[list[str]]:
-        modes = LOOPS | {"vcd": {"mode": "vcd"}}
-        scores = self._scores("pope", "pope", modes, 64, data=self._pope())
+        scores = self._scores("pope", "pope", LOOPS, 64, data=self._pope())
         return rows(scores, "accuracy", "yes_ratio")
 
     def chair(self) -> Iterator[list[str]]:
