@@ -6,11 +6,12 @@ import shutil
 import pytest
 import synthetic
 from hypothesis import settings
+from pyarrow import fs
 from safetensors.torch import load_file, save_file
 
 from tests.support import oracle, tiny
 from tests.support.data import SMOLVLM, shared
-from volcano_ray import Replica
+from volcano_ray import Replica, storage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -75,3 +76,26 @@ def hostile_folder(toy_folder, tmp_path_factory):
 @pytest.fixture(scope="session")
 def hostile(hostile_folder):
     return Replica(hostile_folder, dtype="float32", device="cpu")
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """A local server with a bucket. Processes started from here find it by their environment."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    for name, value in {
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }.items():
+        monkeypatch.setenv(name, value)
+    filesystem = fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True)
+    filesystem.create_dir("bucket")
+    yield filesystem
+    storage._bucket.cache_clear()
+    server.stop()

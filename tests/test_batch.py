@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.cluster import answers_in, processes_named, ray_head, wait_until
 from tests.support.data import ROOT, photo, shared
+from tests.support.engines import to_rounding
 from tests.support.servers import Handler, serving, serving_chat
 
 
@@ -80,7 +81,11 @@ def test_bad_rows_fail_alone_and_the_same_command_retries_them(head, toy, toy_fo
         alone = toy.ask(
             tmp_path / asked["image"], asked["question"], mode="volcano", max_new_tokens=6
         )
-        assert row == asked | {"answer": alone.text, "error": None, "trace": alone.trace}
+        assert row == asked | {
+            "answer": alone.text,
+            "error": None,
+            "trace": to_rounding(alone.trace),
+        }
 
     (tmp_path / "late.png").write_bytes(photo(8).data)
     again = head.summary(*command, status=1)
@@ -277,7 +282,7 @@ def test_a_dataset_maps_to_a_dataset_on_two_cpus(head, toy, toy_folder, tmp_path
             "gold",
             asked["image"],
         )
-        assert json.loads(row["trace"]) == alone.trace
+        assert json.loads(row["trace"]) == to_rounding(alone.trace)
 
 
 @pytest.mark.slow

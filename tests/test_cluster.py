@@ -13,6 +13,7 @@ from pyarrow import fs
 
 from tests.support.cluster import answers_in, ray_head, wait_until
 from tests.support.data import ROOT, photo, shared
+from tests.support.engines import to_rounding
 from tests.test_batch import rows_written, write_questions
 from volcano_ray import InputError, MethodSettings, ModelSettings, storage
 from volcano_ray.runtime.autoscaler import node_groups
@@ -190,9 +191,8 @@ def test_the_autoscaler_goes_from_zero_to_two_and_back_and_a_lost_node_loses_no_
     assert json.loads((tmp_path / "out/summary.json").read_text())["replicas"] >= 2
     for row in rows[::97]:
         question = f"{row['question']}\nAnswer the question using a single word or phrase."
-        assert (
-            row["trace"]
-            == toy.ask(tmp_path / row["image"], question, mode="volcano", max_new_tokens=24).trace
+        assert row["trace"] == to_rounding(
+            toy.ask(tmp_path / row["image"], question, mode="volcano", max_new_tokens=24).trace
         )
 
 

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.cluster import Head, answers_in, environment
 from tests.support.data import photo
+from tests.support.engines import to_rounding
 
 # Loaded by every Python process. It notes, and blocks, each use of an address that is not local.
 WATCH = """
@@ -91,7 +92,7 @@ def test_ask_prints_its_trace_and_says_which_mode_it_chose(alone, toy, toy_folde
     expected = toy.ask(photo(0), "Why?", history=history, max_new_tokens=4)
     assert json.loads(out) == {
         "answer": expected.text,
-        "trace": expected.trace,
+        "trace": to_rounding(expected.trace),
         "model": str(toy_folder),
     }
     assert "Mode: anchor" in err

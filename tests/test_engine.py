@@ -168,7 +168,7 @@ def test_log_probabilities(engine):
 
 
 def test_the_end_token_stops_and_the_context_s_end_is_reported(engine):
-    def says_the_end(logits):
+    def says_the_end(logits, _):
         return logits[0].index_fill(1, torch.tensor([2]), 1e9), None
 
     (ended,) = complete(engine, Request((ASKED,), Sampling(max_new_tokens=9), says_the_end))

@@ -11,6 +11,7 @@ import torch
 
 from tests.support.browser import opened
 from tests.support.data import chat, encoded, photo
+from tests.support.engines import to_rounding
 from tests.support.oracle import LlavaOracle
 from tests.support.runs import saved_run
 from tests.support.scoring import command
@@ -108,9 +109,8 @@ def test_the_page_shows_each_token_s_map_and_its_text_as_text(hostile, hostile_f
     question = "Is there a dog?</title><script>ran=1</script> $\\x$"
     flags = ["--model", hostile_folder, "--dtype", "float32", "--max-new-tokens", 9]
     found = command("explain", tmp_path / "a.png", question, "--out", tmp_path / "map.html", *flags)
-    assert (
-        found["trace"]
-        == hostile.ask(tmp_path / "a.png", question, mode="volcano", max_new_tokens=9).trace
+    assert found["trace"] == to_rounding(
+        hostile.ask(tmp_path / "a.png", question, mode="volcano", max_new_tokens=9).trace
     )
     assert PIL.Image.open(found["png"]).width > 1000
     with opened((tmp_path / "map.html").as_uri()) as page:

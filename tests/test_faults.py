@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.cluster import answers_in, processes_named, ray_head, wait_until
 from tests.support.data import photo
+from tests.support.engines import to_rounding
 from tests.support.servers import Handler, serving, serving_chat
 from tests.support.service import served
 from tests.test_batch import echo, rows_written, write_questions, write_rows
@@ -128,7 +129,7 @@ def test_kills_of_the_driver_and_the_actor_at_random_moments(head, toy, toy_fold
             max_new_tokens=16,
             max_rounds=1,
         )
-        assert (row["answer"], row["trace"]) == (alone.text, alone.trace)
+        assert (row["answer"], row["trace"]) == (alone.text, to_rounding(alone.trace))
 
 
 @pytest.mark.slow

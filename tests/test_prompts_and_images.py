@@ -159,7 +159,7 @@ def test_the_templates_of_the_authors_scripts(llava_folder, llava_oracle, templa
 def test_the_oldest_template_stops_at_its_separator(llava_folder, llava_oracle):
     script = iter(llava_oracle.pieces.encode("Yes.###Human: and then some more"))
 
-    def recite(logits):
+    def recite(logits, _):
         return logits[0].index_fill(1, torch.tensor([next(script)]), 1e9), None
 
     engine = Replica(llava_folder, template="llava_v0", device="cpu").generator

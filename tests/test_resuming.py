@@ -7,8 +7,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from moto.server import ThreadedMotoServer
-from pyarrow import fs, parquet
+from pyarrow import parquet
 
 from tests.support.chunks import METHOD, MODEL, echo_rows, small_chunks
 from tests.support.cluster import answers_in
@@ -118,24 +117,10 @@ def test_a_change_that_keeps_size_and_time_is_refused(file, out, name, is_refuse
 
 
 @pytest.fixture
-def bucket(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    for name, value in {
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }.items():
-        monkeypatch.setenv(name, value)
-    fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True).create_dir("images")
+def bucket(s3):
     for number in range(4):
-        storage.write_file(f"s3://images/{number}.png", [photo(number).data])
-    yield "s3://images"
-    storage._bucket.cache_clear()
-    server.stop()
+        storage.write_file(f"s3://bucket/{number}.png", [photo(number).data])
+    return "s3://bucket"
 
 
 @pytest.mark.parametrize("is_in_rows", [False, True])

@@ -18,6 +18,7 @@ import pytest
 from tests.support.browser import opened
 from tests.support.cluster import Head, answers_in, environment, processes_named, wait_until
 from tests.support.data import chat, encoded, photo
+from tests.support.engines import to_rounding
 from tests.support.servers import Handler, serving
 from tests.support.service import image_part, messages, served
 from tests.test_batch import write_questions
@@ -89,9 +90,8 @@ def raw(service, method, path, body=None, **headers):
 @pytest.mark.parametrize("mode", METHODS)
 def test_each_mode_gives_the_replica_s_answer_whole_and_streamed(service, hostile, mode):
     answer, reply = expected(hostile, mode), service.ask(model=mode, **ASKED)
-    if "alpha" in answer.trace:  # to rounding, since the threads may differ
-        answer.trace["alpha"] = pytest.approx(answer.trace["alpha"], abs=1e-3)
-    assert (reply.choices[0].message.content, reply.trace) == (answer.text, answer.trace)
+    trace = to_rounding(answer.trace)
+    assert (reply.choices[0].message.content, reply.trace) == (answer.text, trace)
     assert (reply.model, reply.choices[0].finish_reason) == (mode, "length")
     assert reply.usage.completion_tokens == answer.trace["usage"]["new_tokens"]
     chunks = list(
@@ -99,7 +99,7 @@ def test_each_mode_gives_the_replica_s_answer_whole_and_streamed(service, hostil
     )
     assert (text_of(chunks), chunks[-2].trace, chunks[-1].usage) == (
         answer.text,
-        answer.trace,
+        trace,
         reply.usage,
     )
     assert [c.choices[0].finish_reason for c in chunks[:-1]] == [None] * (len(chunks) - 2) + [

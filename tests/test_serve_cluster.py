@@ -14,6 +14,7 @@ import yaml
 
 from tests.support.cluster import free_port, processes_named, ray_head, wait_until
 from tests.support.data import ROOT, SMOLVLM, photo, shared
+from tests.support.engines import to_rounding
 from tests.support.service import Service, messages, served
 from volcano_ray.images import load_image
 
@@ -80,7 +81,7 @@ def test_real_weights_give_the_answers_of_ask(head, smolvlm):
             asked = {"model": mode, "messages": messages(image, *texts), "max_tokens": 16}
             reply = service.ask(**asked)
             assert reply.choices[0].message.content == answer.text
-            assert reply.trace.get("rounds") == answer.trace.get("rounds")
+            assert reply.trace.get("rounds") == to_rounding(answer.trace.get("rounds"))
             assert reply.trace.get("alpha", []) == pytest.approx(
                 answer.trace.get("alpha", []), abs=1e-3
             )

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.data import chat, photo
+from tests.support.engines import to_rounding
 from tests.support.servers import serving_chat
 from volcano_ray import MethodSettings, Replica
 from volcano_ray.methods import METHODS
@@ -24,7 +25,7 @@ def test_it_is_the_whole_answer_cut_whether_streamed_or_not(hostile, mode):
     stop = ["never", "</script> <scr"]  # from within one token to within the next
     cut = answer(hostile, mode, stop=stop, logprobs=0, on_token=lambda *each: heard.append(each))
     assert cut.text == whole.text.partition(stop[1])[0] != whole.text
-    assert cut.trace.get("rounds") == whole.trace.get("rounds")
+    assert cut.trace.get("rounds") == to_rounding(whole.trace.get("rounds"))
     assert cut.trace.get("initial") == whole.trace.get("initial")
     if "rounds" not in whole.trace:
         assert cut.trace["usage"]["new_tokens"] == cut.completion.new_tokens

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.cluster import answers_in, processes_named, ray_head, wait_until
 from tests.support.data import ROOT, photo
+from tests.support.engines import to_rounding
 from tests.support.servers import serving_chat
 from tests.test_batch import echo, rows_written, write_questions, write_rows
 from tests.test_resuming import OLD_NAME
@@ -63,7 +64,7 @@ def test_shards_stream_past_a_late_repeat_and_a_killed_reader(head, toy, toy_fol
         for question in {row["question"] for row in rows}
     }
     assert answers_in(out) == [
-        row | {"answer": each.text, "error": None, "trace": each.trace}
+        row | {"answer": each.text, "error": None, "trace": to_rounding(each.trace)}
         for row in rows
         for each in [said[row["question"]]]
     ]

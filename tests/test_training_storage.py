@@ -10,8 +10,6 @@ from contextlib import suppress
 
 import pytest
 import torch
-from moto.server import ThreadedMotoServer
-from pyarrow import fs
 from safetensors.torch import load_file, save_file
 
 from tests.support.cluster import processes_named, ray_head, wait_until
@@ -53,26 +51,6 @@ def test_a_bad_tensor_stops_both_workers(toy_folder, tmp_path):
         said = head.call("volcano-ray", *command(model, tmp_path, 1), status=2)[1]
     assert name in said
     assert "Traceback" not in said
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    """A local server with a bucket. Processes started from here find it by their environment."""
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    for name, value in {
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }.items():
-        monkeypatch.setenv(name, value)
-    filesystem = fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True)
-    filesystem.create_dir("bucket")
-    yield filesystem
-    server.stop()
 
 
 def read(s3, name):

@@ -1,6 +1,7 @@
 import asyncio
 import threading
 
+import pytest
 import torch
 
 from volcano_ray import ModelSettings
@@ -55,6 +56,16 @@ def complete_in_order(engine, *requests):
         return await asyncio.gather(*tasks)
 
     return asyncio.run(together())
+
+
+def to_rounding(trace):
+    """Equals any trace whose numbers are the same but for what the batch can change."""
+    match trace:
+        case dict():
+            return {key: to_rounding(value) for key, value in trace.items()}
+        case list():
+            return list(map(to_rounding, trace))
+    return pytest.approx(trace, abs=1e-3) if isinstance(trace, float) else trace
 
 
 def ids_of(completion):

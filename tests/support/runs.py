@@ -42,6 +42,7 @@ def saved_run(path, name, sources, traces, *, betas=(), grader=None, **model):
     samples = task.read(with_images=False).samples
     asked, outcomes = with_betas(samples, betas) or samples, list(map(outcome_of, traces))
     folder = RunFolder(str(path))
+    folder.write_manifest({"method_version": 2})
     chunk = Chunk(Position(), None, asked, [""] * len(asked), [0] * len(asked))
     Index(str(path)).record(chunk)
     save_part(folder, 0, dict(enumerate(asked)), outcomes)

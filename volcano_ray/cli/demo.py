@@ -21,18 +21,14 @@ def show_demo(
     output.print("\nThe loop helps only a model that was trained for it, such as Volcano 7B.\n")
 
     output.rule("A snowball: is the object there, after a false claim?")
-    table = Table("photo", "the history claims", "truth", *SETTINGS, box=box.SIMPLE)
-    for column in table.columns:
-        column.no_wrap, column.max_width = True, 12 if column.header in SETTINGS else None
+    table = Table("photo", "the false claim", *SETTINGS, box=box.SIMPLE)
     for first in range(1, len(samples), len(SETTINGS)):
         case = samples[first].columns
         said = []
         for each in outcomes[first : first + len(SETTINGS)]:
-            is_right = read_yes_no(each.answer, case["question"]) == case["label"]
-            said.append(plain(each.answer or "", "green" if is_right else "red"))
-        table.add_row(case["image"], case["claim"].partition(" in the")[0], case["label"], *said)
+            read = read_yes_no(each.answer, case["question"])
+            said.append(plain(read or "?", "green" if read == case["label"] else "red"))
+        table.add_row(case["image"], case["claim"].partition(" in the")[0], *said)
     table.add_section()
-    table.add_row(
-        "accuracy", "", "", *(f"{summary['groups'][s]['accuracy']:.0%}" for s in SETTINGS)
-    )
+    table.add_row("accuracy", "", *(f"{summary['groups'][s]['accuracy']:.0%}" for s in SETTINGS))
     output.print(table)

@@ -65,7 +65,7 @@ def show_answer(answer: str, trace: Mapping[str, Any]) -> None:
     if "rounds" in trace:
         steps.add_row("initial", plain(trace["initial"]))
         for number, each in enumerate(trace["rounds"], 1):
-            votes = "".join(map(_vote, each["votes"]))
+            votes = "".join(f"{_vote(vote)}; " for vote in each["votes"])
             steps.add_row(f"critique {number}", plain(each["feedback"]))
             steps.add_row(f"revise {number}", plain(each["revision"]))
             steps.add_row(f"decide {number}", plain(votes + _DECISIONS[each["decision"]]))
@@ -79,8 +79,8 @@ def show_answer(answer: str, trace: Mapping[str, Any]) -> None:
 
 def _vote(vote: Mapping[str, Any]) -> str:
     if (log_odds := vote.get("log_odds")) is not None:
-        return f"log-odds of {log_odds:+.1f} for the revision as {vote['revision_is']}: "
-    return f"{vote.get('reply', vote['choice'])!r} with the revision as {vote['revision_is']}: "
+        return f"log-odds of {log_odds:+.1f} for the revision as {vote['revision_is']}"
+    return f"{vote.get('reply', vote['choice'])!r} with the revision as {vote['revision_is']}"
 
 
 def show_ending(summary: Mapping[str, Any], causes: Sequence[tuple[int, str]]) -> None:

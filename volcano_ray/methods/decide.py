@@ -10,8 +10,6 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, Literal
 
-import numpy as np
-
 from volcano_ray.chat import Conversation, Generator, Request, derive_seed
 from volcano_ray.choices import read_letter, read_yes_no
 from volcano_ray.errors import NoScores
@@ -57,10 +55,11 @@ async def decide(
 
     async def scored(position: str) -> Vote:
         asked = replace(ballot(position)[0], continuations=_REPLIES)
-        a, b = np.logaddexp(*np.reshape((await model.generate(asked)).scores, (2, 2))).tolist()
-        choice = None if a == b == -math.inf else "A" if a > b else "B"
-        odds = a - b if position == "A" else b - a
-        log_odds = round(odds, 4) if math.isfinite(odds) else None
+        chances = list(map(math.exp, (await model.generate(asked)).scores))
+        a, b = sum(chances[::2]), sum(chances[1::2])
+        choice = None if a == b == 0 else "A" if a > b else "B"
+        sign = 1 if position == "A" else -1
+        log_odds = round(sign * (math.log(a) - math.log(b)), 4) if a and b else None
         return {"revision_is": position, "log_odds": log_odds, "choice": choice}
 
     if settings.decide == "scored":
