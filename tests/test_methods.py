@@ -201,6 +201,8 @@ def test_which_contexts_each_mode_runs():
         ("Is that in the photo?", "OK.", "A dog."),
         ("What colour is it?", "OK.", "A dog."),
         ("Did you mention a cow?", "A cow.", "A dog."),
+        ("What colour should the frame be?", "A cow.", "A dog."),
+        ("Would you say there is a dog?", "OK.", "OK."),
         ("Is there a phone?", "OK.", "OK."),
         ("Is there a dog in that photo? Answer in one word.", "OK.", "OK."),
         ("Is the man that is sitting wearing a hat?", "OK.", "OK."),

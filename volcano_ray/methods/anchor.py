@@ -19,9 +19,11 @@ _PRONOUN = re.compile(
         | (ones?|that|those)(?=\s*([?.!,]|$|(in|on|at|here|there|visible|object|thing)\b)))\b""",
     re.IGNORECASE | re.VERBOSE,
 )
+# Of a question about what was said or advised, which the image cannot answer.
 _ABOUT_AN_ANSWER = re.compile(
     r"""\b(did\ you\ (just\ )?(say|tell|mention|suggest|give|write|call|name|choose|pick)
         | you\ (just\ )?(said|told|mentioned|suggested|gave|wrote|called|named|chose|picked)
+        | (should|would)(?!\ you)
         | your\ (first|last|earlier|previous)\ (answer|reply|message|description))\b""",
     re.IGNORECASE | re.VERBOSE,
 )
