@@ -15,8 +15,8 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,12 +38,14 @@ from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.loading import build_engine
 from volcano_ray.images import load_image
 from volcano_ray.inputs.record import Record
+from volcano_ray.methods import METHODS, SINGLE_PASS
+from volcano_ray.methods.anchor import Anchored
 from volcano_ray.methods.rvd import AdaptiveBlend
 from volcano_ray.models.checkpoint import open_checkpoint
 from volcano_ray.models.families import family_of
 from volcano_ray.models.weights import Weights
 from volcano_ray.sample import Message
-from volcano_ray.settings import ModelSettings
+from volcano_ray.settings import MethodSettings, ModelSettings
 from volcano_ray.train.packing import Tokeniser, pack_records
 from volcano_ray.train.recipe import Recipe
 from volcano_ray.train.student import load_student, optimiser_for
@@ -117,9 +119,7 @@ def check_logits(shape: str, settings: ModelSettings, scratch: Path) -> Figures:
     def by_transformers() -> torch.Tensor:
         peer, steps = TransformersPeer(model, engine.family, 1), []
         for contexts, blend, picked in zip(asked, blends, tokens, strict=True):
-            ids = [token.id for token in picked]
-            logits = torch.stack([peer.logits(chat, ids) for chat in contexts])
-            steps.append(blend(logits, torch.arange(len(ids), device=logits.device))[0])
+            steps.append(_blended(peer, contexts, blend, [token.id for token in picked])[0])
         return torch.cat(steps)
 
     theirs, ours = by_transformers(), torch.stack([step for steps in recorded for step in steps])
@@ -145,6 +145,60 @@ def _is_a_right_pick(token: Token, logits: torch.Tensor, sampled: bool) -> bool:
     likelier = float(logprobs[logprobs > logprobs[token.id]].exp().sum())
     is_reported = abs(float(logprobs[token.id]) - (token.logprob or 0)) < 1e-3
     return is_reported and likelier <= (0.901 if sampled else 0)
+
+
+def check_methods(shape: str, settings: ModelSettings, scratch: Path) -> Figures:
+    """The modes and scored continuations, all at once. In float32, since blends have thresholds."""
+    settings = replace(settings, dtype="float32", kv_memory="1GB")
+    engine = engine_for(shape, settings, scratch)
+    audited = _Audited(engine, TransformersPeer(random_model(shape, settings), engine.family, 1))
+    asked = questions.for_photos("snowball", questions.generate_photos(scratch, 2, seed=4))
+    chats = [each.conversation(load_image(each.image)) for each in asked]
+    options, texts = MethodSettings(max_new_tokens=12), ("Yes", "No", "No dog", "No cat A")
+
+    async def everything() -> None:
+        await asyncio.gather(
+            *(METHODS[mode](audited, chat, options) for mode in SINGLE_PASS for chat in chats),
+            *(
+                model.generate(Request((chat,), Sampling(max_new_tokens=1), continuations=texts))
+                for chat in chats
+                for model in (audited, Anchored(audited, chat))
+            ),
+        )
+
+    asyncio.run(everything())
+    error = torch.tensor(audited.errors).abs().max().item()
+    return {"passed": error < 1e-3, "error": error, "values": len(audited.errors)}
+
+
+@dataclass
+class _Audited:
+    """A Generator that notes how far each score, greedy pick and weight is from the peer's."""
+
+    engine: Engine
+    peer: TransformersPeer
+    errors: list[float] = field(default_factory=list)
+
+    async def generate(self, request: Request) -> Completion:
+        done = await self.engine.generate(replace(request, with_tokens=True))
+        for text, score in zip(request.continuations, done.scores, strict=True):
+            ids = self.engine.family.answer_ids(text)
+            logits, _ = _blended(self.peer, request.contexts, request.blend, ids)
+            self.errors.append(score - float(logits.log_softmax(1)[range(len(ids)), ids].sum()))
+        if ids := [token.id for token in done.tokens]:
+            logits, notes = _blended(self.peer, request.contexts, request.blend, ids)
+            self.errors += (logits.amax(1) - logits[range(len(ids)), ids]).tolist()
+            if notes is not None:
+                self.errors += (notes - notes.new_tensor([t.note for t in done.tokens])).tolist()
+        return done
+
+
+def _blended(
+    peer: TransformersPeer, contexts: Sequence[Conversation], blend: Blend | None, ids: list[int]
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    logits = torch.stack([peer.logits(chat, ids) for chat in contexts])
+    steps = torch.arange(len(ids), device=logits.device)
+    return blend(logits, steps) if blend else (logits[0], None)
 
 
 def check_training(settings: ModelSettings, scratch: Path) -> Figures:
@@ -242,7 +296,8 @@ def main() -> int:
     results: Figures = {"hardware": measure.hardware(device), "dtype": settings.dtype, "checks": {}}
     try:
         with tempfile.TemporaryDirectory() as folder:
-            for shape in ("tiny", "small") if device.type == "cuda" else ("tiny",):
+            shapes = ("tiny", "small") if device.type == "cuda" else ("tiny",)
+            for shape in shapes:
                 for dtype in ("float32", "bfloat16", "float16"):
                     check = check_logits(shape, replace(settings, dtype=dtype), Path(folder))
                     results["checks"][f"{shape} {dtype}"] = check
@@ -250,6 +305,9 @@ def main() -> int:
                 with patch.object(hardware, "can_use_triton", return_value=False):
                     check = check_logits("small", settings, Path(folder))
                 results["checks"]["small, with no Triton"] = check
+            results["checks"]["modes and scores"] = check_methods(
+                shapes[-1], settings, Path(folder)
+            )
             wide = replace(settings, dtype="float32") if settings.dtype == "float16" else settings
             results["checks"]["a training step"] = check_training(wide, Path(folder))
             if not all(check["passed"] for check in results["checks"].values()):
