@@ -35,11 +35,10 @@ class Tiling(NamedTuple):
     stages: int
     finish: bool = False
     splits: int = 1
-    order: int = 0
 
 
-# For blocks of few rows and of many.
-SHARED = Tiling(16, 64, 4, 3), Tiling(64, 64, 4, 3)
+# For blocks of few rows and of many. With 64 keys, the latter would spill registers.
+SHARED = Tiling(16, 64, 4, 3), Tiling(64, 32, 4, 3)
 OWN = Tiling(16, 64, 4, 3, finish=True), Tiling(64, 32, 4, 3, finish=True)
 # For a step with too few blocks to occupy the GPU. One launch takes both kinds.
 SPLIT = Tiling(16, 64, 4, 3, splits=8)
@@ -138,15 +137,13 @@ class TritonKernels:
             )
             out = qkv.new_empty(rows, shape.heads * shape.head_size)
             for blocks, tiling in launches:
-                grid = (shape.kv_heads, len(blocks))
-                programs.attend[(*(grid[::-1] if tiling.order else grid), splits)](
+                programs.attend[(shape.kv_heads, len(blocks), splits)](
                     *(qkv, cache, blocks, key_slots, part_out, part_weight, out),
                     **sizes,
                     QUERIES=self._queries(tiling),
                     KEYS=max(16, tiling.keys * 2 // qkv.itemsize),  # what shared memory holds
                     FINISH=tiling.finish,
                     SPLITS=splits,
-                    ORDER=tiling.order,
                     num_warps=tiling.warps,
                     num_stages=tiling.stages,
                 )

@@ -93,15 +93,14 @@ def attend(
     KEYS: tl.constexpr,
     FINISH: tl.constexpr,
     SPLITS: tl.constexpr,
-    ORDER: tl.constexpr = 0,
 ):
     """One KV head, block and split of its keys, by online softmax straight from the pool.
 
     It leaves a part: an output and its log-sum-exp (base 2), in float32. With FINISH, an own block
     instead starts from its shared block's part, which merges the two, and writes `out`.
     """
-    kv_head, split = tl.program_id(ORDER), tl.program_id(2)
-    block = blocks + tl.program_id(1 - ORDER) * BLOCK_FIELDS
+    kv_head, split = tl.program_id(0), tl.program_id(2)
+    block = blocks + tl.program_id(1) * BLOCK_FIELDS
     first_row, rows = tl.load(block), tl.load(block + 1)
     first_key, keys, kind = tl.load(block + 2), tl.load(block + 3), tl.load(block + 4)
     if rows == 0:  # padding
