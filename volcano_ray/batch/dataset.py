@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ray.data import Dataset
 
 _ROWS_GROUPED = 2048  # by image, as they stream. Each may hold its image
+_ROWS_IN_SMALLEST_BLOCKS = 256  # more get larger blocks, as each costs Ray some milliseconds
 
 
 def answer(
@@ -58,5 +59,6 @@ def _pack(table: pa.Table, columns: ColumnNames, root: str, size: BlockSize) -> 
     columns.check("the dataset", rows[0])
     samples = [columns.sample("", columns.usual(row)).with_images(located) for row in rows]
     table = table.rename_columns([carried_name(name, names) for name in names])
-    blocks = group(dict(enumerate(samples)), size)
+    growth = max(len(samples) // _ROWS_IN_SMALLEST_BLOCKS, 1)
+    blocks = group(dict(enumerate(samples)), size._replace(least=size.least * growth))
     return pa.concat_tables(packed(([samples[at] for at in b], table.take(b))) for b in blocks)
