@@ -80,7 +80,8 @@ def start(worker_variables: Mapping[str, str]) -> None:
         guard = _start_reaper(mark)
         try:
             # Without the last, a process that changes its title writes over its environment.
-            with _environment({"HOME": str(scratch.folder), _MARK: mark, "SPT_NOENV": "1"}):
+            variables = {"HOME": str(scratch.folder), _MARK: mark, "SPT_NOENV": "1"}
+            with _environment(variables), _without_ray_s_notices():
                 started: Any = ray.init(
                     address="local",
                     include_dashboard=False,
@@ -128,6 +129,18 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextmanager
+def _without_ray_s_notices() -> Iterator[None]:
+    """Ray would print each death of a process, also at Ctrl-C, before our own word on it."""
+    from ray._private import worker
+
+    listen, worker.listen_error_messages = worker.listen_error_messages, lambda *_: None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        worker.listen_error_messages = listen
 
 
 def _end_with_ray(mark: str, logs: Path) -> None:
