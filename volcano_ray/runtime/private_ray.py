@@ -136,7 +136,7 @@ def _without_ray_s_notices() -> Iterator[None]:
     """Ray would print each death of a process, also at Ctrl-C, before our own word on it."""
     from ray._private import worker
 
-    listen, worker.listen_error_messages = worker.listen_error_messages, lambda *_: None  # type: ignore[assignment]
+    listen, worker.listen_error_messages = worker.listen_error_messages, lambda *_: None
     try:
         yield
     finally:
