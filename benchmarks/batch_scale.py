@@ -29,13 +29,13 @@ import psutil
 import synthetic
 
 from volcano_ray.batch.blocks import Reader
-from volcano_ray.batch.grouping import BlockSize
+from volcano_ray.core.images import load_image
+from volcano_ray.core.sample import Outcome
 from volcano_ray.data.user_input import UserInput
-from volcano_ray.images import load_image
 from volcano_ray.runs import resume
 from volcano_ray.runs.folder import RunFolder
 from volcano_ray.runs.parts import encode_part, image_stamp, part_name
-from volcano_ray.sample import Outcome
+from volcano_ray.runtime.grouping import BlockSize
 
 _PER_PHOTO, _LEFT_AT_THE_END = 10, 2000
 _USAGE = {"calls": 1, "prompt_tokens": 109, "new_tokens": 2}

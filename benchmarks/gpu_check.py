@@ -32,23 +32,23 @@ from measure import Figures
 from transformers_peer import TransformersPeer
 from workloads import Workload
 
-from volcano_ray.chat import Blend, Completion, Conversation, Request, Sampling, Token, Turn
+from volcano_ray.core.chat import Blend, Completion, Conversation, Request, Sampling, Token, Turn
+from volcano_ray.core.images import load_image
+from volcano_ray.core.sample import Message
+from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.data.record import Record
 from volcano_ray.engine import cuda_faults, hardware
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.loading import build_engine
-from volcano_ray.images import load_image
-from volcano_ray.inputs.record import Record
 from volcano_ray.methods import METHODS, SINGLE_PASS
 from volcano_ray.methods.anchor import Anchored
 from volcano_ray.methods.rvd import AdaptiveBlend
-from volcano_ray.models.checkpoint import open_checkpoint
 from volcano_ray.models.families import family_of
-from volcano_ray.models.weights import Weights
-from volcano_ray.sample import Message
-from volcano_ray.settings import MethodSettings, ModelSettings
+from volcano_ray.models.loading.checkpoint import open_checkpoint
+from volcano_ray.models.loading.weights import Weights
+from volcano_ray.train.model import load_student, optimiser_for
 from volcano_ray.train.packing import Tokeniser, pack_records
 from volcano_ray.train.recipe import Recipe
-from volcano_ray.train.student import load_student, optimiser_for
 
 _TIME_LIMIT = 450
 _RESERVED_FOR_PEERS = 120

@@ -8,8 +8,8 @@ from pathlib import Path
 import command_line
 
 from volcano_ray.builders.coco import Annotations
-from volcano_ray.phrases import with_article
-from volcano_ray.tasks.pope.question_files import read_questions
+from volcano_ray.core.phrases import with_article
+from volcano_ray.eval.tasks.pope.question_files import read_questions
 
 WPI_SAMPLES, WPI_PHOTOS = 96, 12
 _KINDS = {

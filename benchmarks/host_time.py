@@ -21,15 +21,15 @@ import questions
 import synthetic
 import workloads
 
+from volcano_ray.core.settings import ModelSettings
 from volcano_ray.engine.counters import Counters
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.hardware import TRITON_LIMITS
-from volcano_ray.engine.job import Pick
-from volcano_ray.engine.plan import plan
-from volcano_ray.engine.scheduler import Step
-from volcano_ray.models.checkpoint import open_checkpoint
+from volcano_ray.engine.scheduling.job import Pick
+from volcano_ray.engine.scheduling.plan import plan
+from volcano_ray.engine.scheduling.scheduler import Step
 from volcano_ray.models.families import family_of
-from volcano_ray.settings import ModelSettings
+from volcano_ray.models.loading.checkpoint import open_checkpoint
 
 # At 798 TFLOP/s and 3 TB/s.
 _TOKEN_SECONDS, _WEIGHTS_SECONDS, _KEY_SECONDS = 13e9 / 798e12, 13.5e9 / 3e12, 2**19 / 3e12

@@ -11,12 +11,12 @@ from typing import Any
 
 from volcano_ray import Conversation, MethodSettings, Replica, Turn
 from volcano_ray.builders.coco import Annotations
-from volcano_ray.choices import read_yes_no
-from volcano_ray.images import load_image
+from volcano_ray.core.extraction import read_yes_no
+from volcano_ray.core.images import load_image
+from volcano_ray.eval.scoring.objects import ObjectFinder
+from volcano_ray.eval.scoring.statistics import Totals, Unit, difference, intervals, measure, ratio
+from volcano_ray.eval.tasks.pope.question_files import read_questions
 from volcano_ray.methods.decide import decide
-from volcano_ray.scoring.objects import ObjectFinder
-from volcano_ray.scoring.statistics import Totals, Unit, difference, intervals, measure, ratio
-from volcano_ray.tasks.pope.question_files import read_questions
 
 Answers = list[dict[str, Any]]
 _OF_ASKED = ("initial", "final", "decide_A", "decide_B")

@@ -15,7 +15,7 @@ from transformers_peer import TransformersPeer
 from workloads import Timing, Workload
 
 from volcano_ray.engine.engine import Engine
-from volcano_ray.models.family import Family
+from volcano_ray.models.families.base import Family
 
 Figures = dict[str, Any]
 

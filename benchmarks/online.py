@@ -26,7 +26,7 @@ import psutil
 import questions
 
 from volcano_ray import Conversation, MethodSettings, Replica, Turn
-from volcano_ray.images import load_image
+from volcano_ray.core.images import load_image
 
 CLIENTS, PHOTOS, NEW_TOKENS, JOB_PHOTOS = 64, 8, 64, 500
 COMMAND = command_line.command()

@@ -13,12 +13,12 @@ from transformers import AutoModelForImageTextToText
 from transformers_peer import TransformersPeer
 
 from volcano_ray import MethodSettings, Replica
-from volcano_ray.chat import Generator
-from volcano_ray.images import load_image
+from volcano_ray.core.chat import Generator
+from volcano_ray.core.images import load_image
+from volcano_ray.eval.scoring.evaluation import paired
+from volcano_ray.eval.scoring.task import Answers, Sources
+from volcano_ray.eval.tasks.pope import Pope
 from volcano_ray.methods.direct import direct
-from volcano_ray.scoring.evaluation import paired
-from volcano_ray.scoring.task import Answers, Sources
-from volcano_ray.tasks.pope import Pope
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -16,16 +16,16 @@ from typing import Any
 from held_out import HeldOut
 
 from volcano_ray import MethodSettings, Replica
-from volcano_ray.images import load_image
+from volcano_ray.core.images import load_image
+from volcano_ray.core.phrases import with_article
+from volcano_ray.core.sample import Sample
+from volcano_ray.core.settings import CPU_MODEL
+from volcano_ray.eval.scoring.evaluation import evaluate
+from volcano_ray.eval.scoring.statistics import Unit, intervals, measure, ratio
+from volcano_ray.eval.scoring.task import Sources
+from volcano_ray.eval.tasks import task_class
+from volcano_ray.eval.tasks.memory import SETTINGS, thing_in
 from volcano_ray.methods.decide import decide
-from volcano_ray.phrases import with_article
-from volcano_ray.sample import Sample
-from volcano_ray.scoring.evaluation import evaluate
-from volcano_ray.scoring.statistics import Unit, intervals, measure, ratio
-from volcano_ray.scoring.task import Sources
-from volcano_ray.settings import CPU_MODEL
-from volcano_ray.tasks import task_class
-from volcano_ray.tasks.memory import SETTINGS, thing_in
 
 CHAIR_PHOTOS = 48
 CURES = {mode: {"mode": mode} for mode in ("direct", "rvd", "anchor")}

@@ -13,7 +13,7 @@ import numpy as np
 import PIL.Image
 from workloads import Question
 
-from volcano_ray.phrases import DESCRIBE, SHORT_ANSWER, is_there
+from volcano_ray.core.phrases import DESCRIBE, SHORT_ANSWER, is_there
 
 THINGS = (
     "person, car, chair, dining table, cup, bottle, bowl, handbag, truck, bench, backpack, book, "
@@ -61,7 +61,7 @@ def for_photos(workload: str, photos: list[str]) -> list[Question]:
 def from_files(workload: str, data: str | None, images: str, count: int) -> list[Question]:
     """`data` is POPE's files for `pope-loop`, and MMHal-Bench's template for the open questions."""
     if data and workload == "pope-loop":
-        from volcano_ray.tasks.pope.question_files import read_questions
+        from volcano_ray.eval.tasks.pope.question_files import read_questions
 
         read = read_questions(data, images=images)
         by_photo = defaultdict(list)

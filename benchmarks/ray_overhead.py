@@ -14,8 +14,8 @@ from statistics import median
 import command_line
 
 from volcano_ray import MethodSettings, Replica
-from volcano_ray.tasks.pope import Pope
-from volcano_ray.tasks.pope.question_files import read_questions
+from volcano_ray.eval.tasks.pope import Pope
+from volcano_ray.eval.tasks.pope.question_files import read_questions
 
 
 def bare_seconds(data: str, images: str, model: str | None) -> float:

@@ -15,8 +15,8 @@ from typing import Any
 import command_line
 import loop_scores
 
-from volcano_ray.settings import CPU_MODEL
-from volcano_ray.tasks.pope.question_files import read_questions
+from volcano_ray.core.settings import CPU_MODEL
+from volcano_ray.eval.tasks.pope.question_files import read_questions
 
 # Each one's data, under the built folder, and its flags.
 RECIPES = {

@@ -20,8 +20,8 @@ import workloads
 from measure import Figures
 from workloads import Timing, Workload
 
+from volcano_ray.core.settings import ModelSettings
 from volcano_ray.engine.loading import load_engine
-from volcano_ray.settings import ModelSettings
 
 PHOTOS = {
     "cpu": {"pope-loop": 6, "open-loop": 20, "snowball": 20, "single": 1},

@@ -14,10 +14,10 @@ from typing import Any
 
 import command_line
 
-from volcano_ray.images import decode, load_image
-from volcano_ray.inputs.conversations import read_conversations
-from volcano_ray.inputs.record import Record
-from volcano_ray.settings import CPU_MODEL
+from volcano_ray.core.images import decode, load_image
+from volcano_ray.core.settings import CPU_MODEL
+from volcano_ray.data.conversations import read_conversations
+from volcano_ray.data.record import Record
 
 _TRAINER_S_MICRO_BATCH = 8
 

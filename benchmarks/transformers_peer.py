@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from volcano_ray.chat import Completion, Conversation, Image, Request
-from volcano_ray.models.family import Family
+from volcano_ray.core.chat import Completion, Conversation, Image, Request
+from volcano_ray.models.families.base import Family
 from volcano_ray.models.prompt import Piece, Tile
 
 

@@ -18,9 +18,9 @@ from typing import Any
 import workloads
 from workloads import Timing, Workload
 
-from volcano_ray.chat import Completion, Image, Request
-from volcano_ray.images import decode
-from volcano_ray.settings import ModelSettings
+from volcano_ray.core.chat import Completion, Image, Request
+from volcano_ray.core.images import decode
+from volcano_ray.core.settings import ModelSettings
 
 
 def time_in_child(

@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from volcano_ray.chat import Completion, Conversation, Generator, Image, Request, Turn
-from volcano_ray.images import load_image
+from volcano_ray.core.chat import Completion, Conversation, Generator, Image, Request, Turn
+from volcano_ray.core.images import load_image
+from volcano_ray.core.settings import MethodSettings, Mode
 from volcano_ray.methods import METHODS
 from volcano_ray.methods.decide import without_format_instruction
 from volcano_ray.methods.direct import request
-from volcano_ray.settings import MethodSettings, Mode
 
 _OPEN_LENGTHS = {"answer": 48, "critique": 96, "revise": 56, "decide": 1}
 LENGTHS = {

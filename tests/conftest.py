@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import oracle, tiny
 from tests.support.data import SMOLVLM, shared
-from volcano_ray import Replica, storage
+from volcano_ray import Replica
+from volcano_ray.core import storage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -65,7 +65,9 @@ def is_held_to_3_12(file):
 
 def test_ruff_holds_every_file_that_gpu_check_loads_to_python_3_12(watched):
     files = watched[1] | {ROOT / "benchmarks/gpu_check.py"}
-    assert ROOT / "volcano_ray/models/llava.py" in files  # it is imported inside a function
+    assert (
+        ROOT / "volcano_ray/models/families/llava.py" in files
+    )  # it is imported inside a function
     assert not is_held_to_3_12(ROOT / "volcano_ray/train/zero.py")
     assert [file for file in files if not is_held_to_3_12(file)] == []
 
@@ -101,5 +103,5 @@ def test_the_kernels_compile_for_sm_90_in_triton_3_6(older, tmp_path):
 
 @pytest.mark.slow
 def test_weights_files_are_read_on_the_older_stack(older):
-    tests = ["--noconftest", "-p", "no:cacheprovider", "tests/test_tensor_files.py"]
+    tests = ["--noconftest", "-p", "no:cacheprovider", "tests/models/test_tensor_files.py"]
     python("-m", "pytest", *tests, executable=older)

@@ -15,7 +15,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from volcano_ray.chat import (
+from volcano_ray.core.chat import (
     Answer,
     Completion,
     Conversation,
@@ -24,12 +24,12 @@ from volcano_ray.chat import (
     Token,
     before_stop,
 )
-from volcano_ray.errors import SampleError, VolcanoError
-from volcano_ray.images import ImageLike, load_image
+from volcano_ray.core.errors import SampleError, VolcanoError
+from volcano_ray.core.images import ImageLike, load_image
+from volcano_ray.core.sample import Outcome, Sample
+from volcano_ray.core.settings import MethodSettings, ModelSettings, split_settings
 from volcano_ray.methods import METHODS, SINGLE_PASS, check_runs_remotely
-from volcano_ray.models.identity import Defaults
-from volcano_ray.sample import Outcome, Sample
-from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
+from volcano_ray.models.loading.identity import Defaults
 
 
 class Replica:
@@ -44,9 +44,9 @@ class Replica:
         self.generator: Generator
         # Imported here so that a remote model needs no torch, and a local one no openai.
         if chosen.endpoint:
-            from volcano_ray.remote import RemoteModel
+            from volcano_ray.backends.endpoint import Endpoint
 
-            self.generator, self.settings = RemoteModel(chosen), chosen
+            self.generator, self.settings = Endpoint(chosen), chosen
         else:
             from volcano_ray.engine.loading import load_engine
 
@@ -125,7 +125,7 @@ class Replica:
         return asdict(counters) if counters else {}
 
 
-def load_for_good(settings: ModelSettings) -> Replica:
+def load_long_lived(settings: ModelSettings) -> Replica:
     """For a process that keeps one model until it ends.
 
     Python's collector would walk all of torch and transformers again and again: two seconds of

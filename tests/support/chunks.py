@@ -5,12 +5,12 @@ from itertools import islice
 from tests.support.runs import save_part
 from volcano_ray import MethodSettings, ModelSettings, SampleError
 from volcano_ray.batch.blocks import Reader
-from volcano_ray.batch.grouping import BlockSize
+from volcano_ray.core.images import load_image
+from volcano_ray.core.sample import Outcome
 from volcano_ray.data import user_input
-from volcano_ray.images import load_image
 from volcano_ray.runs import identity, resume
 from volcano_ray.runs.folder import RunFolder
-from volcano_ray.sample import Outcome
+from volcano_ray.runtime.grouping import BlockSize
 
 MODEL = ModelSettings(model="m", endpoint="http://127.0.0.1:18765")
 METHOD = MethodSettings(mode="direct")

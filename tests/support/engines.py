@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from volcano_ray import ModelSettings
-from volcano_ray.chat import Request, Sampling
+from volcano_ray.core.chat import Request, Sampling
 from volcano_ray.engine.loading import build_engine
-from volcano_ray.engine.scheduler import Limits
-from volcano_ray.models.checkpoint import open_checkpoint
+from volcano_ray.engine.scheduling.scheduler import Limits
 from volcano_ray.models.families import family_of
+from volcano_ray.models.loading.checkpoint import open_checkpoint
 
 TOLERANCE = 1e-3  # on a logit, in float32
 

@@ -4,17 +4,17 @@ import uuid
 from dataclasses import asdict
 
 from volcano_ray import MethodSettings, ModelSettings
+from volcano_ray.core.sample import Outcome
 from volcano_ray.data.chunks import Chunk, Position
+from volcano_ray.eval.scoring.answers import by_variant, with_betas
+from volcano_ray.eval.scoring.evaluation import evaluate
+from volcano_ray.eval.scoring.task import Sources
+from volcano_ray.eval.tasks import task_class
 from volcano_ray.report.source import recorded
 from volcano_ray.runs.answers import write_answers
 from volcano_ray.runs.folder import RunFolder
 from volcano_ray.runs.index import Index
 from volcano_ray.runs.parts import encode_part, image_stamp, part_name
-from volcano_ray.sample import Outcome
-from volcano_ray.scoring.answers import by_variant, with_betas
-from volcano_ray.scoring.evaluation import evaluate
-from volcano_ray.scoring.task import Sources
-from volcano_ray.tasks import task_class
 
 
 def looped(initial, *revisions, kept=None, feedback="Look again."):

@@ -11,7 +11,8 @@ import torch
 
 from tests.support.data import chat, photo
 from tests.support.engines import Recorder, fixed, ids_of, small_engine
-from volcano_ray.engine import graphs, hardware, triton_kernels, triton_programs
+from volcano_ray.engine import hardware
+from volcano_ray.engine.kernels.cuda import graphs, triton_kernels, triton_programs
 from volcano_ray.methods.rvd import AdaptiveBlend
 
 
@@ -69,7 +70,13 @@ def compile_for(architecture):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from volcano_ray.engine.triton_kernels import OWN, SHARED, SPLIT, Launch, TritonKernels
+    from volcano_ray.engine.kernels.cuda.triton_kernels import (
+        OWN,
+        SHARED,
+        SPLIT,
+        Launch,
+        TritonKernels,
+    )
     from volcano_ray.models.shape import DecoderShape
 
     types = {

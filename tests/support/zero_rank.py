@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from volcano_ray.errors import InputError
-from volcano_ray.models.checkpoint import open_checkpoint
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import ModelSettings
 from volcano_ray.models.families import family_of
-from volcano_ray.models.weights import Stored
-from volcano_ray.settings import ModelSettings
+from volcano_ray.models.loading.checkpoint import open_checkpoint
+from volcano_ray.models.loading.weights import Stored
 from volcano_ray.train.recipe import Recipe
 from volcano_ray.train.zero import ShardedStudent
 

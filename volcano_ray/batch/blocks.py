@@ -7,11 +7,11 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from volcano_ray.batch.grouping import BlockSize, group
+from volcano_ray.core.sample import Sample
 from volcano_ray.data.chunks import Chunk, Position, Source
 from volcano_ray.runs.repeats import UsedIds
 from volcano_ray.runs.resume import Backlog, Offsets
-from volcano_ray.sample import Sample
+from volcano_ray.runtime.grouping import BlockSize, group
 
 
 class Label(NamedTuple):

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from volcano_ray import storage
-from volcano_ray.batch.grouping import BlockSize, group
-from volcano_ray.batch.pool import plan_pool
 from volcano_ray.batch.worker import DatasetWorker
+from volcano_ray.core import storage
+from volcano_ray.core.sample import carried_name, locate
+from volcano_ray.core.settings import MethodSettings, ModelSettings, split_settings
 from volcano_ray.data.columns import ColumnNames, DatasetColumnNames
 from volcano_ray.runtime.cluster import connect
+from volcano_ray.runtime.grouping import BlockSize, group
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.packed import packed
-from volcano_ray.sample import carried_name, locate
-from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
+from volcano_ray.runtime.pool import plan_pool
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -8,13 +8,13 @@ from math import ceil
 from typing import TYPE_CHECKING, NamedTuple
 
 from volcano_ray.batch.blocks import Block, Reader
-from volcano_ray.batch.pool import Pool
 from volcano_ray.batch.saving import Destination, Report
 from volcano_ray.batch.worker import RunWorker
-from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.core.errors import InputError, VolcanoError
 from volcano_ray.runtime.ledger import Ledger
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.packed import dataset_of, stream_of, values_of
+from volcano_ray.runtime.pool import Pool
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -3,10 +3,10 @@
 import os
 from dataclasses import replace
 
-from volcano_ray.batch.pool import SMALLEST_BLOCKS, Pool, plan_pool, served_pool, settle
+from volcano_ray.core.settings import Dtype, MethodSettings, ModelSettings
 from volcano_ray.runtime.cluster import connect, has_cluster
+from volcano_ray.runtime.pool import SMALLEST_BLOCKS, Pool, plan_pool, served_pool, settle
 from volcano_ray.runtime.private_ray import clear_leftovers
-from volcano_ray.settings import Dtype, MethodSettings, ModelSettings
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
 

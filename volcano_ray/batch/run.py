@@ -11,26 +11,25 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from volcano_ray.batch.alone import answer_alone
 from volcano_ray.batch.blocks import Reader
-from volcano_ray.batch.following import Account, Bookkeeping, LargeBookkeeping
+from volcano_ray.batch.monitor import Account, Bookkeeping, LargeBookkeeping
 from volcano_ray.batch.pipeline import BadInput, stream_reports
 from volcano_ray.batch.planning import Plan
 from volcano_ray.batch.saving import Destination, Report
-from volcano_ray.batch.watcher import Watcher
+from volcano_ray.batch.single_process import answer_alone
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.sample import Outcome
+from volcano_ray.core.settings import MethodSettings, ModelSettings
 from volcano_ray.data.chunks import Chunk, Source
-from volcano_ray.errors import InputError
 from volcano_ray.runs import identity, resume
 from volcano_ray.runs.answers import write_answers
 from volcano_ray.runs.failures import Failures
-from volcano_ray.runs.folder import RunFolder
+from volcano_ray.runs.folder import CASES_FILE, REPORT_FILE, SCORES_FILE, SUMMARY_FORMAT, RunFolder
 from volcano_ray.runs.migration import earlier_location, with_earlier_defaults
 from volcano_ray.runs.parts import merge_parts
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.tasks import beside_the_driver
-from volcano_ray.sample import Outcome
-from volcano_ray.scoring import CASES_FILE, REPORT_FILE, SCORES_FILE, SUMMARY_FORMAT
-from volcano_ray.settings import MethodSettings, ModelSettings
+from volcano_ray.runtime.watcher import Watcher
 
 type Scorer = Callable[[list[Outcome], RunFolder], dict[str, Any]]
 

@@ -16,11 +16,11 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from volcano_ray.batch.blocks import Block, Label
-from volcano_ray.errors import VolcanoError
+from volcano_ray.core.errors import VolcanoError
+from volcano_ray.core.settings import ModelSettings
 from volcano_ray.runs.folder import MANIFEST, RunFolder
 from volcano_ray.runs.parts import encode_part, image_stamps, part_name
 from volcano_ray.runtime.crashes import Answering
-from volcano_ray.settings import ModelSettings
 
 
 class Destination(NamedTuple):

@@ -4,74 +4,40 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
 
 from volcano_ray.batch.blocks import Block
 from volcano_ray.batch.saving import Destination, Report, Saver
-from volcano_ray.batch.served import ServedReplica
-from volcano_ray.errors import VolcanoError
-from volcano_ray.replica import Replica, load_for_good
+from volcano_ray.core.errors import VolcanoError
+from volcano_ray.core.sample import Outcome, Sample
+from volcano_ray.replica import Replica
 from volcano_ray.runs.folder import outcome_columns
 from volcano_ray.runtime.crashes import CrashGuard
-from volcano_ray.runtime.keys import Keys
-from volcano_ray.runtime.ledger import Ledger
-from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.packed import packed, unpacked
-from volcano_ray.sample import Outcome, Sample
-from volcano_ray.settings import MethodSettings, ModelSettings
+from volcano_ray.runtime.replicas import WorkerConfig, load_replica
+from volcano_ray.runtime.served import ServedReplica
 
 _SECONDS_FOR_OTHERS_TO_BEGIN = 3
 _LEAST_SECONDS_FOR_OTHERS_TO_LOAD = 30
 
 
-def physical_threads(threads: int) -> int:
-    """Ray counts hyperthreads, and torch is slower with more threads than cores."""
-    import psutil
-
-    return min(threads, psutil.cpu_count(logical=False) or 1)
-
-
-def load_replica(model: ModelSettings, keys: Keys, ledger: Ledger | None = None) -> Replica:
-    """Nodes may differ in their fastest dtype, so the first to tell a job's `ledger` decides."""
-    keys.install()
-    if ledger and model.dtype == "auto" and not model.endpoint:
-        from volcano_ray.engine import hardware
-
-        fastest = hardware.choose_dtype("auto", hardware.choose_device(model.device))
-        model = replace(model, dtype=ledger.agree("dtype", fastest))
-    threads = model.threads and physical_threads(model.threads)
-    return load_for_good(replace(model, threads=threads))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Orders:
-    model: ModelSettings
-    method: MethodSettings
-    keys: Keys
-    paths: SharedPaths
-    ledger: Ledger
-    starting: int  # how many replicas the pool starts with
-    served: str | None  # the name of the `serve` whose replicas answer
-
-
 class _Guarded:
     """A replica, with the rows that kill it kept apart."""
 
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, config: WorkerConfig) -> None:
         import ray
 
-        self._guard, self._method = CrashGuard(orders.ledger), orders.method
+        self._guard, self._method = CrashGuard(config.ledger), config.method
         self._actor = str(ray.get_runtime_context().get_actor_id())
         self.replica: Replica | ServedReplica
-        if orders.served:
-            self.replica = ServedReplica(orders.served, orders.model, orders.paths)
+        if config.served:
+            self.replica = ServedReplica(config.served, config.model, config.paths)
             return
-        orders.paths.check_here()
-        with _starting_together(orders, self._actor), self._guard.loading(self._actor):
-            self.replica = load_replica(orders.model, orders.keys, orders.ledger)
+        config.paths.check_here()
+        with _starting_together(config, self._actor), self._guard.loading(self._actor):
+            self.replica = load_replica(config.model, config.keys, config.ledger)
 
     def name(self) -> str:
         """Of the replica that gave the last answers."""
@@ -84,19 +50,19 @@ class _Guarded:
 
 
 @contextmanager
-def _starting_together(orders: Orders, actor: str) -> Iterator[None]:
+def _starting_together(config: WorkerConfig, actor: str) -> Iterator[None]:
     """The first to load would take a small job whole, so it waits for those that are loading.
 
     It does not wait for a node to start, nor for longer than its own load took.
     """
-    ledger, began = orders.ledger, time.monotonic()
+    ledger, began = config.ledger, time.monotonic()
     ledger[f"begun/{actor}"] = 1
     try:
         yield
     finally:
         ledger[f"loaded/{actor}"] = 1
     loaded = time.monotonic()
-    while (ready := ledger.count("loaded/")) < orders.starting:
+    while (ready := ledger.count("loaded/")) < config.starting:
         patience = max(loaded - began, _LEAST_SECONDS_FOR_OTHERS_TO_LOAD)
         if ledger.count("begun/") == ready:
             patience = _SECONDS_FOR_OTHERS_TO_BEGIN
@@ -122,12 +88,12 @@ class DatasetWorker(_Guarded):
 class RunWorker:
     """Takes packed Blocks. Gives a packed Report, or the error that should stop the run."""
 
-    def __init__(self, orders: Orders, destination: Destination) -> None:
-        orders.keys.install()
+    def __init__(self, config: WorkerConfig, destination: Destination) -> None:
+        config.keys.install()
         self._saver = Saver(destination)
         self._guarded: _Guarded | VolcanoError
         try:
-            self._guarded = _Guarded(orders)
+            self._guarded = _Guarded(config)
         except VolcanoError as error:
             self._guarded = error
 

@@ -12,17 +12,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from volcano_ray import storage
-from volcano_ray.batch.watcher import Watcher
 from volcano_ray.builders.teacher import Dropped, Teacher
-from volcano_ray.errors import InputError, SampleError, VolcanoError
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError, SampleError, VolcanoError
 from volcano_ray.runs import identity
-from volcano_ray.runs.folder import RunFolder, json_line
+from volcano_ray.runs.folder import SUMMARY_FORMAT, RunFolder, json_line
 from volcano_ray.runtime.cluster import connect
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import this_node
 from volcano_ray.runtime.packed import dataset_of, packed, unpacked, values_of
-from volcano_ray.scoring import SUMMARY_FORMAT
+from volcano_ray.runtime.watcher import Watcher
 
 # Takes a unit of work, and the teacher if there is one. Gives what JSON can hold.
 Maker = Callable[[Any, Any], Awaitable[Any]]

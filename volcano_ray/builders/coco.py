@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from itertools import islice, permutations
 from typing import Any
 
-from volcano_ray import phrases, storage
-from volcano_ray.choices import mentioned
-from volcano_ray.errors import InputError
-from volcano_ray.inputs.tables import read_rows
+from volcano_ray.core import phrases, storage
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.extraction import mentioned
+from volcano_ray.data.tables import read_rows
 
 Drop = Callable[[str, str], None]  # takes an id, and why it is left out
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from volcano_ray.builders.coco import Photo
 from volcano_ray.builders.quiz import Quiz
 from volcano_ray.builders.teacher import Ask, Dropped, Reply
-from volcano_ray.choices import words
+from volcano_ray.core.extraction import words
 
 _CRITIQUE = """\
 Someone answered a question about a photo. You cannot see the photo, but you have its captions and

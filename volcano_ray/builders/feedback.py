@@ -6,23 +6,23 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from volcano_ray import phrases
 from volcano_ray.batch.run import run
-from volcano_ray.batch.watcher import Watcher
 from volcano_ray.builders.build import Build, building, digest
 from volcano_ray.builders.coco import Annotations, Drop
 from volcano_ray.builders.critiques import Attempt, Item, critique, critique_as_read, gold_like
 from volcano_ray.builders.quiz import quizzes
 from volcano_ray.builders.sources import Sources
 from volcano_ray.builders.teacher import Teacher
-from volcano_ray.errors import InputError
-from volcano_ray.inputs.conversations import one_turn, read_conversations
-from volcano_ray.inputs.questions import Questions
+from volcano_ray.core import phrases
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.sample import Sample
+from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.stage_prompts import StagePrompts
+from volcano_ray.data.conversations import one_turn, read_conversations
+from volcano_ray.data.questions import Questions
+from volcano_ray.eval.scoring.task import json_file
 from volcano_ray.methods.decide import without_format_instruction
-from volcano_ray.sample import Sample
-from volcano_ray.scoring.task import json_file
-from volcano_ray.settings import MethodSettings, ModelSettings
-from volcano_ray.stage_prompts import StagePrompts
+from volcano_ray.runtime.watcher import Watcher
 
 
 def build_feedback(

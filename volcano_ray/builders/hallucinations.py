@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from volcano_ray.builders.coco import Photo
 from volcano_ray.builders.quiz import Quiz
 from volcano_ray.builders.teacher import Ask, Dropped, Reply
-from volcano_ray.choices import words
+from volcano_ray.core.extraction import words
 
 TYPES = ("existence", "attribute", "relation", "imagination")
 

@@ -4,14 +4,14 @@ import random
 from functools import partial
 from typing import Any
 
-from volcano_ray import phrases
-from volcano_ray.batch.watcher import Watcher
 from volcano_ray.builders.build import building, digest
 from volcano_ray.builders.coco import Annotations, Photo, Statistics
 from volcano_ray.builders.sources import Sources
 from volcano_ray.builders.teacher import Dropped
-from volcano_ray.scoring.task import json_lines
-from volcano_ray.tasks.pope.question_files import SPLITS
+from volcano_ray.core import phrases
+from volcano_ray.eval.scoring.task import json_lines
+from volcano_ray.eval.tasks.pope.question_files import SPLITS
+from volcano_ray.runtime.watcher import Watcher
 
 
 def build_pope(sources: Sources, out: str | None, watcher: Watcher) -> dict[str, Any]:

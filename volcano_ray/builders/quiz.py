@@ -4,9 +4,9 @@ import random
 import re
 from typing import NamedTuple
 
-from volcano_ray import phrases
 from volcano_ray.builders.coco import Photo, Statistics
-from volcano_ray.choices import read_yes_no
+from volcano_ray.core import phrases
+from volcano_ray.core.extraction import read_yes_no
 
 _NUMBERS = "zero one two three four five six seven eight nine ten".split()
 _NUMBER = rf"\b(\d{{1,6}}|{'|'.join(_NUMBERS)})\b"

@@ -7,19 +7,19 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from volcano_ray import phrases, storage
-from volcano_ray.batch.watcher import Watcher
 from volcano_ray.builders import hallucinations
 from volcano_ray.builders.build import Maker, building, digest
 from volcano_ray.builders.coco import Annotations, Drop
 from volcano_ray.builders.quiz import quizzes
 from volcano_ray.builders.sources import Sources
 from volcano_ray.builders.teacher import Teacher
-from volcano_ray.errors import InputError
-from volcano_ray.inputs.regions import read_regions
-from volcano_ray.inputs.tables import keyed_rows
-from volcano_ray.scoring.task import json_file, need
-from volcano_ray.tasks.snowball import SETTINGS, conversations
+from volcano_ray.core import phrases, storage
+from volcano_ray.core.errors import InputError
+from volcano_ray.data.regions import read_regions
+from volcano_ray.data.tables import keyed_rows
+from volcano_ray.eval.scoring.task import json_file, need
+from volcano_ray.eval.tasks.snowball import SETTINGS, conversations
+from volcano_ray.runtime.watcher import Watcher
 
 Record = Mapping[str, Any]
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from volcano_ray import storage
-from volcano_ray.inputs.conversations import image_root
-from volcano_ray.inputs.tables import read_rows
+from volcano_ray.core import storage
+from volcano_ray.data.conversations import image_root
+from volcano_ray.data.tables import read_rows
 
 
 @dataclass(frozen=True, kw_only=True)

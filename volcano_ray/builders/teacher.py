@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
-from volcano_ray.credentials import OPENAI_ENDPOINT, Credentials
-from volcano_ray.errors import EmptyReply, InputError
-from volcano_ray.saved_replies import TEMPERATURES, SavedReplies, quoted
-from volcano_ray.settings import ModelSettings
+from volcano_ray.backends.credentials import OPENAI_ENDPOINT, Credentials
+from volcano_ray.backends.reply_cache import TEMPERATURES, ReplyCache, quoted
+from volcano_ray.core.errors import EmptyReply, InputError
+from volcano_ray.core.settings import ModelSettings
 
 ANNOTATIONS = "annotations"  # the teacher that needs no model
 Reply = dict[str, Any]
@@ -32,7 +32,7 @@ class Ask(Protocol):
 class Teacher:
     def __init__(self, remote: ModelSettings) -> None:
         self.name = f"{remote.model} at {remote.endpoint}"
-        self._replies = SavedReplies("teacher", remote)
+        self._replies = ReplyCache("teacher", remote)
         self.credentials = Credentials("teacher", str(remote.endpoint))
         self.check_endpoint = self._replies.check_endpoint
 

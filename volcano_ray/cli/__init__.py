@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from volcano_ray.cli.commands import app
 from volcano_ray.cli.printing import complain
-from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.core.errors import InputError, VolcanoError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

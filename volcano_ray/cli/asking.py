@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from volcano_ray.chat import Conversation
-from volcano_ray.errors import InputError, SampleError
-from volcano_ray.images import decode, load_image
-from volcano_ray.sample import Sample
+from volcano_ray.core.chat import Conversation
+from volcano_ray.core.errors import InputError, SampleError
+from volcano_ray.core.images import decode, load_image
+from volcano_ray.core.sample import Sample
 
 History = Annotated[
     Path | None, typer.Option(help="JSON file of earlier turns, each with role and content.")
@@ -18,7 +18,7 @@ History = Annotated[
 def read_chat(image: str, question: str, history: Path | None) -> Conversation:
     row: dict[str, Any] = {"image": image, "question": question}
     if history:
-        from volcano_ray.inputs.tables import read_rows
+        from volcano_ray.data.tables import read_rows
 
         row["history"] = [turn.cells for turn in read_rows(str(history), ("role", "content"))]
     try:

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from volcano_ray import tasks
 from volcano_ray.cli import printing, scores
 from volcano_ray.cli.options import Chosen, Json, KeepGoing, Out, PoolName, Replicas, with_flags
 from volcano_ray.cli.running import conclude, leave, report, run_batch
-from volcano_ray.errors import InputError
-from volcano_ray.settings import flag
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import flag
+from volcano_ray.eval import tasks
 
 if TYPE_CHECKING:
-    from volcano_ray.scoring.judge import Judge
-    from volcano_ray.scoring.task import Task
+    from volcano_ray.eval.scoring.judge import Judge
+    from volcano_ray.eval.scoring.task import Task
 
 TaskName = Annotated[Literal[tasks.NAMES], typer.Argument(help="The benchmark.")]  # type: ignore[valid-type]
 Ablations = Annotated[
@@ -37,10 +37,10 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Answer a benchmark and score it."""
+    from volcano_ray.core.sample import Outcome
+    from volcano_ray.eval.scoring import answers, evaluation
     from volcano_ray.report.source import recorded
     from volcano_ray.runs.folder import RunFolder
-    from volcano_ray.sample import Outcome
-    from volcano_ray.scoring import answers, evaluation
 
     benchmark, judge = _benchmark(task, chosen)
     betas = chosen.betas()
@@ -103,7 +103,7 @@ def score(
     json: Json = False,
 ) -> None:
     """Score anyone's answers."""
-    from volcano_ray.scoring.saved import score_saved
+    from volcano_ray.eval.scoring.saved import score_saved
 
     benchmark, judge = _benchmark(task, chosen)
     summary = score_saved(task, benchmark, answers, grades, judge, ablations=ablations)
@@ -121,7 +121,7 @@ def compare(
     json: Json = False,
 ) -> None:
     """Say whether runs really differ, and at what cost."""
-    from volcano_ray.scoring import comparison
+    from volcano_ray.eval import comparison
 
     if len(runs) < 2:
         raise InputError("give at least two run folders")
@@ -134,8 +134,8 @@ def compare(
 
 
 def _benchmark(name: str, chosen: Chosen) -> tuple[Task, Judge | None]:
-    from volcano_ray.scoring.judge import Judge, JudgeSettings
-    from volcano_ray.scoring.task import Sources
+    from volcano_ray.eval.scoring.judge import Judge, JudgeSettings
+    from volcano_ray.eval.scoring.task import Sources
 
     benchmark = tasks.task_class(name)(Sources(**chosen.among(Sources)))
     judging = {
@@ -149,7 +149,7 @@ def _benchmark(name: str, chosen: Chosen) -> tuple[Task, Judge | None]:
 
 
 def _say_how_to_score(name: str, benchmark: Task, out: str, ablations: bool) -> None:
-    from volcano_ray import storage
+    from volcano_ray.core import storage
 
     command = ["volcano-ray", "score", name, "--answers", out, *["--ablations"] * ablations]
     for key, value in asdict(benchmark.sources).items():

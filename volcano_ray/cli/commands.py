@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from volcano_ray.cli import benchmarks, building, looking, printing, serving, training
+from volcano_ray.cli import benchmarks, building, printing, reports, serving, training
 from volcano_ray.cli.asking import History, read_chat
 from volcano_ray.cli.options import (
     Chosen,
@@ -20,8 +20,8 @@ from volcano_ray.cli.options import (
     with_flags,
 )
 from volcano_ray.cli.running import conclude, run_batch
-from volcano_ray.errors import InputError
-from volcano_ray.settings import home_folder
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import home_folder
 
 app = typer.Typer(
     help="Self-correcting vision-language inference: Volcano and Residual Visual Decoding on Ray.",
@@ -35,8 +35,8 @@ app = typer.Typer(
 @with_flags("Model", "Method")
 def demo(chosen: Chosen, out: Out = None, replicas: Replicas = None, json: Json = False) -> None:
     """Show the loop and a snowball on the built-in sample, through Ray Data."""
-    from volcano_ray import demo
     from volcano_ray.cli.demo import show_demo
+    from volcano_ray.eval import demo
 
     if {"mode", "endpoint"} & chosen.given.keys():
         raise InputError("the demo runs its own modes on a local model: drop --mode and --endpoint")
@@ -70,13 +70,13 @@ def ask(
     import asyncio
 
     from volcano_ray.methods import check_runs_remotely
-    from volcano_ray.replica import load_for_good
+    from volcano_ray.replica import load_long_lived
 
     model, method = chosen.model(), chosen.method()
     if model.endpoint and method.mode:
         check_runs_remotely(method.mode)
     chat = read_chat(image, question, history)
-    replica = load_for_good(model)
+    replica = load_long_lived(model)
     method = replica.defaults.fill(method)
     printing.announce(replica.settings, method)
     answer = asyncio.run(replica.answer(chat, method))
@@ -136,8 +136,8 @@ def run(
 app.command("eval")(benchmarks.evaluate)
 app.command()(benchmarks.score)
 app.command()(benchmarks.compare)
-app.command()(looking.report)
-app.command()(looking.explain)
+app.command()(reports.report)
+app.command()(reports.explain)
 app.command()(serving.serve)
 app.add_typer(building.app, name="build")
 app.command()(training.train)

@@ -6,10 +6,10 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from volcano_ray.choices import read_yes_no
 from volcano_ray.cli.printing import output, plain, show_answer
-from volcano_ray.demo import LOOP_PHOTO, LOOP_QUESTION, SETTINGS
-from volcano_ray.sample import Outcome, Sample
+from volcano_ray.core.extraction import read_yes_no
+from volcano_ray.core.sample import Outcome, Sample
+from volcano_ray.eval.demo import LOOP_PHOTO, LOOP_QUESTION, SETTINGS
 
 
 def show_demo(

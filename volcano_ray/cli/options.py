@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from volcano_ray import settings
-from volcano_ray.errors import InputError
-from volcano_ray.settings import MethodSettings, ModelSettings
+from volcano_ray.core import settings
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import MethodSettings, ModelSettings
 
 Command = Callable[..., None]
 Images = Annotated[str | None, typer.Option(help="Folder that image paths are relative to.")]

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from volcano_ray.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import MethodSettings, ModelSettings
 
 output = Console(markup=False, emoji=False, highlight=False)
 notes = Console(stderr=True, markup=False, emoji=False, highlight=False)

@@ -7,13 +7,13 @@ import typer
 
 from volcano_ray.cli import printing
 from volcano_ray.cli.options import Chosen
-from volcano_ray.errors import InputError, VolcanoError
-from volcano_ray.settings import MethodSettings, ModelSettings, flag
+from volcano_ray.core.errors import InputError, VolcanoError
+from volcano_ray.core.settings import MethodSettings, ModelSettings, flag
 
 if TYPE_CHECKING:
     from volcano_ray.batch.run import Finished
     from volcano_ray.data.chunks import Source
-    from volcano_ray.inputs.questions import Questions
+    from volcano_ray.data.questions import Questions
 
 
 def run_batch(

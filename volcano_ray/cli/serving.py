@@ -10,7 +10,7 @@ import typer
 
 from volcano_ray.cli import printing
 from volcano_ray.cli.options import Chosen, with_flags
-from volcano_ray.errors import missing_extra
+from volcano_ray.core.errors import missing_extra
 from volcano_ray.serve.settings import API_KEY_VARIABLE, ServeSettings
 
 

@@ -8,7 +8,7 @@ import typer
 from volcano_ray.cli import printing
 from volcano_ray.cli.options import Chosen, Images, Json, Out, with_flags
 from volcano_ray.cli.running import leave
-from volcano_ray.errors import missing_extra
+from volcano_ray.core.errors import missing_extra
 
 
 @with_flags("Base model", "Recipe")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from volcano_ray.core.sample import ImageSource, Sample, locate
 from volcano_ray.data.formats import Mark
-from volcano_ray.sample import ImageSource, Sample, locate
 
 DIGEST_LENGTH = 12  # hex digits, for a row
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.sample import IMAGE_KEYS, Sample, turns_of
 from volcano_ray.data.photos import is_photo
-from volcano_ray.errors import InputError
-from volcano_ray.sample import IMAGE_KEYS, Sample, turns_of
 
 COLUMNS = ("id", "image", "question", "history", "messages")
 _IMAGE = r"(image|img|photo|picture|\bpic(?![a-rt-z]))"

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from volcano_ray.core.errors import SampleError, VolcanoError
+from volcano_ray.core.images import load_image
+from volcano_ray.core.sample import ImageSource, Sample
 from volcano_ray.data.scratch import Scratch, remove_abandoned
-from volcano_ray.errors import SampleError, VolcanoError
-from volcano_ray.images import load_image
-from volcano_ray.sample import ImageSource, Sample
 
 
 def name_of(content: bytes) -> str:

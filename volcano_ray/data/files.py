@@ -6,10 +6,10 @@ import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from volcano_ray import storage
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError
 from volcano_ray.data.formats import TABLE_SUFFIXES, suffix
 from volcano_ray.data.photos import is_photo
-from volcano_ray.errors import InputError
 
 _RUN_MARK = "run.json"
 

@@ -14,11 +14,11 @@ from zipfile import BadZipFile
 
 import pyarrow as pa
 
-from volcano_ray import storage
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError
 from volcano_ray.data.json_stream import JsonStream
 from volcano_ray.data.photos import is_photo
 from volcano_ray.data.webdataset import webdataset_rows
-from volcano_ray.errors import InputError
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _STREAMED = (*_JSON, ".csv", ".tsv", ".tar")  # these may also end in .gz

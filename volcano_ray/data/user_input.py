@@ -8,15 +8,15 @@ from functools import partial
 from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
-from volcano_ray import storage
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.sample import Sample
 from volcano_ray.data.chunks import Chunk, Position, row_digest, row_text
 from volcano_ray.data.columns import ColumnNames, used_columns
 from volcano_ray.data.embedded import name_of, set_aside
 from volcano_ray.data.files import InputFile, find_files
 from volcano_ray.data.formats import Mark, Row, TableFile
 from volcano_ray.data.photos import is_photo
-from volcano_ray.errors import InputError
-from volcano_ray.sample import Sample
 
 
 class _Limits(NamedTuple):

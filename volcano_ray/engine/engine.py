@@ -13,15 +13,23 @@ from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from volcano_ray.chat import Completion, Conversation, Image, Request, Sampling, Token, before_stop
-from volcano_ray.engine.continuations import Ids, Scored, branches, total
-from volcano_ray.engine.core import Core
-from volcano_ray.engine.job import Pick
-from volcano_ray.engine.orders import Order, Result, Work
-from volcano_ray.engine.runner import Runner
-from volcano_ray.engine.scheduler import Limits
-from volcano_ray.errors import InputError, TooLong
-from volcano_ray.models.family import Family
+from volcano_ray.core.chat import (
+    Completion,
+    Conversation,
+    Image,
+    Request,
+    Sampling,
+    Token,
+    before_stop,
+)
+from volcano_ray.core.errors import InputError, TooLong
+from volcano_ray.engine.loop import Core
+from volcano_ray.engine.model_runner import Runner
+from volcano_ray.engine.scheduling.continuations import Ids, Scored, branches, total
+from volcano_ray.engine.scheduling.job import Pick
+from volcano_ray.engine.scheduling.scheduler import Limits
+from volcano_ray.engine.submissions import Order, Result, Work
+from volcano_ray.models.families.base import Family
 from volcano_ray.models.prompt import Piece, Prompt
 
 _RECENT_IMAGES = 4  # kept decoded after their last question, for follow-ups

@@ -8,11 +8,11 @@ import platform
 
 import torch
 
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import Device, Dtype
 from volcano_ray.engine import cuda_faults
-from volcano_ray.engine.scheduler import Limits
-from volcano_ray.errors import InputError
+from volcano_ray.engine.scheduling.scheduler import Limits
 from volcano_ray.models.shape import DecoderShape
-from volcano_ray.settings import Device, Dtype
 
 GIB = 2**30
 _CPU_POOL_BYTES = 2 * GIB

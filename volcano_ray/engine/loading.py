@@ -9,18 +9,19 @@ from dataclasses import replace
 
 import torch
 
-from volcano_ray.engine import hardware, self_check, tower
-from volcano_ray.engine.decoder import Decoder
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.engine import hardware, self_check
 from volcano_ray.engine.engine import Engine
-from volcano_ray.engine.runner import Runner
-from volcano_ray.engine.scheduler import Limits
-from volcano_ray.engine.torch_kernels import TorchKernels
-from volcano_ray.models.checkpoint import open_checkpoint
+from volcano_ray.engine.kernels.cpu.torch_kernels import TorchKernels
+from volcano_ray.engine.layers import tower
+from volcano_ray.engine.layers.decoder import Decoder
+from volcano_ray.engine.model_runner import Runner
+from volcano_ray.engine.scheduling.scheduler import Limits
 from volcano_ray.models.families import family_of
-from volcano_ray.models.family import Family
-from volcano_ray.models.identity import pin
-from volcano_ray.models.weights import Weights
-from volcano_ray.settings import ModelSettings
+from volcano_ray.models.families.base import Family
+from volcano_ray.models.loading.checkpoint import open_checkpoint
+from volcano_ray.models.loading.identity import pin
+from volcano_ray.models.loading.weights import Weights
 
 
 def load_engine(settings: ModelSettings) -> tuple[Engine, ModelSettings]:
@@ -72,7 +73,7 @@ def _load(
     shape, dtype, triton = family.shape, getattr(torch, settings.dtype), None
     with ThreadPoolExecutor(1, "compiler") as beside:  # so that nobody waits for it after the load
         if use_triton:
-            from volcano_ray.engine.triton_kernels import TritonKernels
+            from volcano_ray.engine.kernels.cuda.triton_kernels import TritonKernels
 
             triton = TritonKernels(shape, device)
             checking = beside.submit(self_check.check_kernels, triton, shape, device, dtype)
@@ -90,7 +91,7 @@ def _load(
     capacity = hardware.pool_tokens(settings.kv_bytes, shape, dtype, device)
     runner = Runner(decoder, vision, capacity, hardware.VISION_BATCH[device.type])
     if triton:
-        from volcano_ray.engine.graphs import StepGraphs
+        from volcano_ray.engine.kernels.cuda.graphs import StepGraphs
 
         try:
             replay = StepGraphs(decoder, triton, runner.pool).replay

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from volcano_ray.engine.plan import Patch
-from volcano_ray.engine.rotary import rotations
-from volcano_ray.engine.runner import Runner
+from volcano_ray.engine.layers.rotary import rotations
+from volcano_ray.engine.model_runner import Runner
+from volcano_ray.engine.scheduling.plan import Patch
 from volcano_ray.models.prompt import Prompt
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from volcano_ray.engine.decoder import Decoder
 from volcano_ray.engine.kernels import Kernels
-from volcano_ray.engine.plan import Plan
-from volcano_ray.engine.torch_kernels import TorchKernels
+from volcano_ray.engine.kernels.cpu.torch_kernels import TorchKernels
+from volcano_ray.engine.layers.decoder import Decoder
+from volcano_ray.engine.scheduling.plan import Plan
 from volcano_ray.models.shape import DecoderShape
 
 # A prefix's length, then those of the sequences that follow it. Together they launch every kernel.

@@ -2,14 +2,14 @@
 
 from collections.abc import Awaitable, Callable
 
-from volcano_ray.chat import Answer, Conversation, Generator
-from volcano_ray.errors import InputError
+from volcano_ray.core.chat import Answer, Conversation, Generator
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import MethodSettings, Mode
 from volcano_ray.methods.anchor import anchor
 from volcano_ray.methods.direct import direct
 from volcano_ray.methods.rvd import rvd
 from volcano_ray.methods.vcd import vcd
 from volcano_ray.methods.volcano import volcano, volcano_with_anchor, volcano_with_rvd
-from volcano_ray.settings import MethodSettings, Mode
 
 Method = Callable[[Generator, Conversation, MethodSettings], Awaitable[Answer]]
 

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from volcano_ray.chat import Answer, Completion, Conversation, Generator, Request, Turn
+from volcano_ray.core.chat import Answer, Completion, Conversation, Generator, Request, Turn
+from volcano_ray.core.settings import MethodSettings
 from volcano_ray.methods.direct import request, weights_trace
-from volcano_ray.settings import MethodSettings
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,11 +10,11 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, Literal
 
-from volcano_ray.chat import Conversation, Generator, Request, derive_seed
-from volcano_ray.choices import read_letter, read_yes_no
-from volcano_ray.errors import NoScores
+from volcano_ray.core.chat import Conversation, Generator, Request, derive_seed
+from volcano_ray.core.errors import NoScores
+from volcano_ray.core.extraction import read_letter, read_yes_no
+from volcano_ray.core.settings import MethodSettings
 from volcano_ray.methods.direct import request
-from volcano_ray.settings import MethodSettings
 
 Decision = Literal["accepted", "kept", "unreadable", "unchanged", "empty"]
 Vote = dict[str, Any]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from volcano_ray.chat import (
+from volcano_ray.core.chat import (
     Answer,
     Blend,
     Completion,
@@ -12,7 +12,7 @@ from volcano_ray.chat import (
     Sampling,
     derive_seed,
 )
-from volcano_ray.settings import MethodSettings
+from volcano_ray.core.settings import MethodSettings
 
 
 def request(

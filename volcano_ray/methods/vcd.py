@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from volcano_ray.chat import Answer, Conversation, Generator, Image
+from volcano_ray.core.chat import Answer, Conversation, Generator, Image
+from volcano_ray.core.settings import MethodSettings
 from volcano_ray.methods.direct import request
-from volcano_ray.settings import MethodSettings
 
 if TYPE_CHECKING:
     from numpy import ndarray

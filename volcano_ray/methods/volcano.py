@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from volcano_ray.chat import Answer, Conversation, Generator
+from volcano_ray.core.chat import Answer, Conversation, Generator
+from volcano_ray.core.settings import MethodSettings
 from volcano_ray.methods.anchor import Anchored, anchor, without_claims
 from volcano_ray.methods.decide import decide
 from volcano_ray.methods.direct import direct, request
 from volcano_ray.methods.rvd import rvd
-from volcano_ray.settings import MethodSettings
 
 
 async def volcano(model: Generator, chat: Conversation, settings: MethodSettings) -> Answer:

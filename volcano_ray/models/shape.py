@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from volcano_ray.models.checkpoint import unsupported
+from volcano_ray.models.loading.checkpoint import unsupported
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,8 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from volcano_ray.errors import InputError
-from volcano_ray.models.repository import Repository
+from volcano_ray.core.errors import InputError
+from volcano_ray.models.loading.repository import Repository
 
 _KEPT_TEXTS, _LONGEST_KEPT = 2048, 1024
 

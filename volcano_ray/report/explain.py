@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import PIL.Image
 
-from volcano_ray.chat import Conversation
-from volcano_ray.choices import words
-from volcano_ray.errors import InputError, SampleError
-from volcano_ray.images import decode, load_image
+from volcano_ray.core.chat import Conversation
+from volcano_ray.core.errors import InputError, SampleError
+from volcano_ray.core.extraction import words
+from volcano_ray.core.images import decode, load_image
+from volcano_ray.core.settings import MethodSettings, ModelSettings, split_settings
+from volcano_ray.core.stage_prompts import StagePrompts
 from volcano_ray.methods.anchor import without_claims
-from volcano_ray.replica import Replica, load_for_good
+from volcano_ray.replica import Replica, load_long_lived
 from volcano_ray.report.attention import Attention, attention_of
 from volcano_ray.report.source import SavedRun, sample_of
-from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
-from volcano_ray.stage_prompts import StagePrompts
 
 if TYPE_CHECKING:
     from volcano_ray.engine.engine import Engine
@@ -148,7 +148,7 @@ def explain_run(
 def local_replica(model: ModelSettings) -> Replica:
     if model.endpoint:
         raise InputError("an endpoint gives no attention: `explain` needs a local model")
-    return load_for_good(model)
+    return load_long_lived(model)
 
 
 async def _attentions(

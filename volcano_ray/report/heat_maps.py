@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from volcano_ray import pages
+from volcano_ray.core import pages
 from volcano_ray.report.attention import SIDE
 from volcano_ray.report.explain import SATURATION, Explanation, Panel
 
@@ -41,7 +41,7 @@ def as_html(explanation: Explanation) -> bytes:
         "colours": _COLOURS(range(256), bytes=True).tolist(),
     }
     photos = [pages.data_url(explanation.photo, 960)] if explanation.photo else []
-    return pages.render("explain", explanation.title, data, photos).encode()
+    return pages.render("volcano_ray.report", ["explain"], explanation.title, data, photos).encode()
 
 
 def as_png(explanation: Explanation) -> bytes:

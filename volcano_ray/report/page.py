@@ -5,14 +5,15 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from volcano_ray import pages, tasks
-from volcano_ray.errors import InputError
-from volcano_ray.inputs.questions import Questions
+from volcano_ray.core import pages
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.sample import ImageSource, Sample
+from volcano_ray.data.questions import Questions
+from volcano_ray.eval import tasks
 from volcano_ray.report.photos import thumbnails
 from volcano_ray.report.published import published_rows
 from volcano_ray.report.source import SavedRun, sample_id, sample_of
-from volcano_ray.sample import ImageSource, Sample
-from volcano_ray.scoring import CASES_FILE, REPORT_FILE, SCORES_FILE
+from volcano_ray.runs.folder import CASES_FILE, REPORT_FILE, SCORES_FILE
 
 _REFERENCES = ("label", "gt_answer", "reference", "input_answer")
 Row = Mapping[str, Any]
@@ -60,9 +61,8 @@ def write_report(
         "shares": tasks.task_class(task).shares if task in tasks.NAMES else ["accuracy"],
         "cases": list(cases.values()),
     }
-    page = pages.render(
-        "report", f"{task} report", data, thumbnails(list(photos), questions.locate)
-    )
+    small = thumbnails(list(photos), questions.locate)
+    page = pages.render("volcano_ray.report", ["charts", "report"], f"{task} report", data, small)
     runs[0].folder.write(REPORT_FILE, [page.encode()])
     return f"{runs[0].folder.location}/{REPORT_FILE}"
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from volcano_ray import pages
-from volcano_ray.errors import SampleError
-from volcano_ray.images import decode, load_image
-from volcano_ray.sample import ImageSource
+from volcano_ray.core import pages
+from volcano_ray.core.errors import SampleError
+from volcano_ray.core.images import decode, load_image
+from volcano_ray.core.sample import ImageSource
 
 _BYTES = 14 * 2**20
 _BYTES_A_PIXEL = 0.2  # of a small JPEG in base64, by the square of its longer side

@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from volcano_ray import storage, tasks
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.sample import Sample
+from volcano_ray.data.questions import Questions
+from volcano_ray.data.tables import read_rows
 from volcano_ray.data.user_input import UserInput
-from volcano_ray.errors import InputError
-from volcano_ray.inputs.questions import Questions
-from volcano_ray.inputs.tables import read_rows
+from volcano_ray.eval import tasks
+from volcano_ray.eval.scoring.answers import plain_id
 from volcano_ray.runs.folder import RunFolder
-from volcano_ray.sample import Sample
-from volcano_ray.scoring.answers import plain_id
 
 _PATHS = ("data", "images", "labels", "annotations", "synonyms")
 
@@ -47,7 +48,7 @@ class SavedRun:
         """Reads them again. `flags` take the place of the recorded ones."""
         task, source = self.summary["task"], (self.summary.get("source") or {}) | recorded(flags)
         if task == "demo":
-            from volcano_ray import demo
+            from volcano_ray.eval import demo
 
             return demo.questions()
         if "data" not in source and self.summary.get("source") is None:
@@ -55,7 +56,7 @@ class SavedRun:
         if task == "run":
             data = source.pop("data")
             return Questions.of(UserInput(*[data] if isinstance(data, str) else data, **source))
-        from volcano_ray.scoring.task import Sources
+        from volcano_ray.eval.scoring.task import Sources
 
         return tasks.task_class(task)(Sources(**source)).read(with_images=True)
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from volcano_ray.errors import VolcanoError
+from volcano_ray.core.errors import VolcanoError
+from volcano_ray.core.sample import Outcome
 from volcano_ray.runs.failures import Failures
 from volcano_ray.runs.folder import RunFolder, json_line
 from volcano_ray.runs.index import Index
 from volcano_ray.runs.parts import parts_by_chunk, read_parts
-from volcano_ray.sample import Outcome
 
 _ROWS_AT_ONCE = 4096
 

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from volcano_ray import storage
+from volcano_ray.core import storage
+from volcano_ray.core.errors import SampleError
+from volcano_ray.core.images import load_image
+from volcano_ray.core.sample import locate
 from volcano_ray.data.chunks import Chunk, Source
-from volcano_ray.errors import SampleError
-from volcano_ray.images import load_image
 from volcano_ray.runs.index import Index, Span
 from volcano_ray.runs.parts import image_stamps
-from volcano_ray.sample import locate
 
 _STAMPS_REMEMBERED = 2**23
 

@@ -13,12 +13,14 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from volcano_ray import storage
-from volcano_ray.errors import InputError, VolcanoError
-from volcano_ray.sample import Outcome
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError, VolcanoError
+from volcano_ray.core.sample import Outcome
 
 FORMATS = {"run": 2, "build": 1, "training": 1}
+SUMMARY_FORMAT = 1
 MANIFEST = "run.json"
+SCORES_FILE, CASES_FILE, REPORT_FILE = "scores.jsonl", "cases.jsonl", "report.html"
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 _LEASE, _LEASE_SECONDS = ".lock", 60
 

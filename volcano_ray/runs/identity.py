@@ -9,13 +9,13 @@ from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
-from volcano_ray import storage
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import MethodSettings, ModelSettings, flag, home_folder
 from volcano_ray.data.chunks import Chunk, Source
-from volcano_ray.errors import InputError
 from volcano_ray.methods import VERSIONS
-from volcano_ray.models.repository import Repository
+from volcano_ray.models.loading.repository import Repository
 from volcano_ray.runs.folder import RunFolder
-from volcano_ray.settings import MethodSettings, ModelSettings, flag, home_folder
 
 _SPEED_ONLY = ("device", "kv_memory", "threads", "concurrency")
 _MODELS = ("model", "model_base", "vision_tower")

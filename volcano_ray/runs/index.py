@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from volcano_ray import storage
+from volcano_ray.core import storage
+from volcano_ray.core.errors import VolcanoError
+from volcano_ray.core.sample import Sample, carried_name
 from volcano_ray.data.chunks import Chunk, Position
-from volcano_ray.errors import VolcanoError
 from volcano_ray.runs.folder import RunFolder, json_line, utf8
 from volcano_ray.runs.parquet_files import from_parquet, to_parquet
-from volcano_ray.sample import Sample, carried_name
 
 _LIST, _ROWS = "chunks.json", "chunks"
 

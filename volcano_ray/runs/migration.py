@@ -15,8 +15,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from volcano_ray import storage
-from volcano_ray.choices import read_letter
+from volcano_ray.core import storage
+from volcano_ray.core.extraction import read_letter
+from volcano_ray.core.settings import MethodSettings
 from volcano_ray.data.chunks import DIGEST_LENGTH, Chunk, Source, row_digest
 from volcano_ray.runs.changes import InputChanged, same_chunks
 from volcano_ray.runs.folder import MANIFEST, RunFolder
@@ -24,7 +25,6 @@ from volcano_ray.runs.identity import differences
 from volcano_ray.runs.index import Index
 from volcano_ray.runs.parquet_files import from_parquet
 from volcano_ray.runs.parts import PARTS, SCHEMA, write_merged
-from volcano_ray.settings import MethodSettings
 
 
 class OldRun:

@@ -12,12 +12,12 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from volcano_ray import storage
-from volcano_ray.errors import InputError
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.sample import ImageSource, Outcome, Sample
 from volcano_ray.runs.folder import RunFolder, outcome_columns
 from volcano_ray.runs.index import id_text
 from volcano_ray.runs.parquet_files import from_parquet, to_parquet
-from volcano_ray.sample import ImageSource, Outcome, Sample
 
 PARTS = "parts"
 SCHEMA = pa.schema(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from volcano_ray.core.errors import InputError
 from volcano_ray.data.chunks import Chunk
-from volcano_ray.errors import InputError
 from volcano_ray.runs.index import Index, id_text
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from volcano_ray.core.errors import InputError, VolcanoError
 from volcano_ray.data.chunks import Chunk, Source
-from volcano_ray.errors import InputError, VolcanoError
 from volcano_ray.runs import identity
 from volcano_ray.runs.changes import ImageCheck, InputChanged, same_chunks
 from volcano_ray.runs.folder import RunFolder

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from volcano_ray.errors import InputError
+from volcano_ray.core.errors import InputError
 
 GPUS_VARIABLE = "VOLCANO_RAY_MAX_GPUS"
 _MOST_NODES = 1000  # stands for no limit

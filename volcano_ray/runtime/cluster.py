@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.core.errors import InputError, VolcanoError
+from volcano_ray.core.settings import home_folder
 from volcano_ray.runtime import private_ray
-from volcano_ray.settings import home_folder
 
 # At Ray's own 15, workers starve beside any other work.
 _FOR_WORKERS = {"RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0")}  # noqa: SIM112

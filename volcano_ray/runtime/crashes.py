@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 
-from volcano_ray.errors import VolcanoError
+from volcano_ray.core.errors import VolcanoError
+from volcano_ray.core.sample import Outcome, Sample
 from volcano_ray.runtime.ledger import Ledger
-from volcano_ray.sample import Outcome, Sample
 
 Answering = Callable[[Sequence[Sample]], Awaitable[list[Outcome]]]
 

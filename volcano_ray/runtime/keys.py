@@ -2,8 +2,8 @@
 
 import os
 
-from volcano_ray.credentials import Credentials
-from volcano_ray.settings import ModelSettings
+from volcano_ray.backends.credentials import Credentials
+from volcano_ray.core.settings import ModelSettings
 
 _FOR_S3 = (
     "AWS_ACCESS_KEY_ID",

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from volcano_ray.errors import InputError
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import ModelSettings
 from volcano_ray.runtime.autoscaler import GPUS_VARIABLE, node_groups
-from volcano_ray.settings import ModelSettings
 
 _MOST_FOLDERS = 64
 _NODE_ID = "ray.io/node-id"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from volcano_ray.errors import VolcanoError
+from volcano_ray.core.errors import VolcanoError
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import this_node
 

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from volcano_ray.core.errors import VolcanoError
 from volcano_ray.data.scratch import Scratch, hold, remove_abandoned
-from volcano_ray.errors import VolcanoError
 from volcano_ray.runtime import reaper
 
 # Each stops one of Ray's calls to an outside address.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from volcano_ray.errors import VolcanoError
+from volcano_ray.core.errors import VolcanoError
 from volcano_ray.runtime.cluster import connect
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import this_node

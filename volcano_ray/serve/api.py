@@ -16,11 +16,12 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
-from volcano_ray import pages
-from volcano_ray.batch.grouping import image_key
-from volcano_ray.batch.served import MODEL_DEPLOYMENT, Served
+from volcano_ray.core import pages
+from volcano_ray.core.sample import Sample
+from volcano_ray.core.settings import MethodSettings, Mode
 from volcano_ray.methods import METHODS
-from volcano_ray.sample import Sample
+from volcano_ray.runtime.grouping import image_key
+from volcano_ray.runtime.served import MODEL_DEPLOYMENT, Served
 from volcano_ray.serve.gate import Gate, read_body
 from volcano_ray.serve.images import read_images
 from volcano_ray.serve.loopback import keep_port_local
@@ -28,7 +29,6 @@ from volcano_ray.serve.model import Asked
 from volcano_ray.serve.protocol import RETRY_SECONDS, ApiError, ChatRequest
 from volcano_ray.serve.replies import Part
 from volcano_ray.serve.settings import ServeSettings
-from volcano_ray.settings import MethodSettings, Mode
 
 
 class Api:
@@ -143,7 +143,7 @@ def _json(content: object, status: int = 200, headers: dict[str, str] | None = N
 
 def routes() -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages load outside scripts
-    page = pages.render("chat", "volcano-ray", {}, connects=True)
+    page = pages.render("volcano_ray.serve", ["chat"], "volcano-ray", {}, connects=True)
 
     def api() -> Any:
         return serve.get_replica_context().servable_object

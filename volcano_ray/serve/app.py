@@ -7,16 +7,16 @@ from typing import Any
 from ray import serve
 from ray.serve import Application
 
-from volcano_ray.batch.pool import Pool, plan_pool
-from volcano_ray.batch.served import MODEL_DEPLOYMENT, Served
-from volcano_ray.errors import InputError
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import MethodSettings, ModelSettings, split_settings
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import SharedPaths
+from volcano_ray.runtime.pool import Pool, plan_pool
+from volcano_ray.runtime.served import MODEL_DEPLOYMENT, Served
 from volcano_ray.serve.api import Api, routes
 from volcano_ray.serve.gate import Gate
 from volcano_ray.serve.model import Model
 from volcano_ray.serve.settings import API_KEY_VARIABLE, ServeSettings
-from volcano_ray.settings import MethodSettings, ModelSettings, split_settings
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _QUIET = {"enable_access_log": False}

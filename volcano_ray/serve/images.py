@@ -8,9 +8,9 @@ import aiohttp
 import PIL.Image
 from yarl import URL
 
-from volcano_ray.chat import Image
-from volcano_ray.errors import SampleError
-from volcano_ray.images import load_image
+from volcano_ray.core.chat import Image
+from volcano_ray.core.errors import SampleError
+from volcano_ray.core.images import load_image
 from volcano_ray.serve.protocol import MAX_BODY_BYTES, MAX_IMAGES, MAX_PIXELS, ApiError
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # not EPS, which runs Ghostscript

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from volcano_ray.chat import Answer
+from volcano_ray.core.chat import Answer
 
 _SECONDS = [0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300]
 

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, cast
 
-from volcano_ray.batch.worker import load_replica
-from volcano_ray.chat import Answer, Conversation, Token
-from volcano_ray.errors import InputError, SampleError, TooLong, VolcanoError
+from volcano_ray.core.chat import Answer, Conversation, Token
+from volcano_ray.core.errors import InputError, SampleError, TooLong, VolcanoError
+from volcano_ray.core.sample import Outcome, Sample
+from volcano_ray.core.settings import MethodSettings, ModelSettings
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import SharedPaths
-from volcano_ray.sample import Outcome, Sample
+from volcano_ray.runtime.replicas import load_replica
 from volcano_ray.serve.loopback import keep_port_local
 from volcano_ray.serve.metrics import Metrics
 from volcano_ray.serve.protocol import ApiError
 from volcano_ray.serve.replies import Part, Replies
-from volcano_ray.settings import MethodSettings, ModelSettings
 
 if TYPE_CHECKING:
     from volcano_ray.engine.engine import Engine

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from volcano_ray.settings import DecideRule, MethodSettings, Mode
+from volcano_ray.core.settings import DecideRule, MethodSettings, Mode
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_PIXELS = 64_000_000  # of all a request's images

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from volcano_ray.chat import Answer, Token, before_stop
+from volcano_ray.core.chat import Answer, Token, before_stop
 
 Part = dict[str, Any]  # of a chunk or a completion: all but its id, time and model
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-from volcano_ray.errors import InputError, VolcanoError
+from volcano_ray.core.errors import InputError, VolcanoError
+from volcano_ray.core.settings import MethodSettings, ModelSettings
 from volcano_ray.runtime import cluster
 from volcano_ray.serve.settings import API_KEY_VARIABLE, ServeSettings, is_loopback
-from volcano_ray.settings import MethodSettings, ModelSettings
 
 # At Serve's own pace, its bookkeeping takes a good part of a laptop's core from the model.
 _CALMER = {

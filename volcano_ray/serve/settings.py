@@ -4,8 +4,8 @@ import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from volcano_ray.errors import InputError
-from volcano_ray.settings import check_range
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import check_range
 
 API_KEY_VARIABLE = "VOLCANO_RAY_API_KEY"
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from volcano_ray.inputs.record import Record
-from volcano_ray.train.feed import Measured
+from volcano_ray.data.record import Record
+from volcano_ray.train.data_loading import Measured
 
 
 def by_image(records: Mapping[int, Record], most: int) -> list[list[int]]:

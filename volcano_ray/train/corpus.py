@@ -9,16 +9,16 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from volcano_ray import storage
-from volcano_ray.errors import InputError, SampleError
-from volcano_ray.images import load_image
-from volcano_ray.inputs.conversations import image_root, read_conversations
-from volcano_ray.inputs.record import Record
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError, SampleError
+from volcano_ray.core.images import load_image
+from volcano_ray.core.sample import ImageSource
+from volcano_ray.core.stage_prompts import StagePrompts
+from volcano_ray.data.conversations import image_root, read_conversations
+from volcano_ray.data.record import Record
 from volcano_ray.runs.folder import RunFolder
-from volcano_ray.sample import ImageSource
-from volcano_ray.stage_prompts import StagePrompts
 from volcano_ray.train import batches
-from volcano_ray.train.feed import Feed, Measured
+from volcano_ray.train.data_loading import Feed, Measured
 
 BUILT_FILES = ("feedback.json", "gold.json")
 _GROUPS_IN_A_BLOCK = 16

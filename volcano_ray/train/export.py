@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForImageTextToText, GenerationConfig
 
-from volcano_ray import storage
-from volcano_ray.errors import InputError
-from volcano_ray.models.family import Family
-from volcano_ray.models.identity import TRAINED_MARK
-from volcano_ray.models.weights import Weights, canonical
-from volcano_ray.sample import PLACEHOLDER
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.sample import PLACEHOLDER
+from volcano_ray.models.families.base import Family
+from volcano_ray.models.loading.identity import TRAINED_MARK
+from volcano_ray.models.loading.weights import Weights, canonical
+from volcano_ray.train.model import lora_config
 from volcano_ray.train.processors import processor_of
 from volcano_ray.train.recipe import Recipe
-from volcano_ray.train.student import lora_config
 
 _VOCABULARY_STEP = 64
 _STAGING = ".export-"

@@ -7,12 +7,12 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from volcano_ray import storage
-from volcano_ray.batch.pool import cpu_replicas
-from volcano_ray.errors import InputError, VolcanoError
-from volcano_ray.models.identity import pin
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError, VolcanoError
+from volcano_ray.core.settings import CPU_MODEL, ModelSettings
+from volcano_ray.models.loading.identity import pin
 from volcano_ray.runtime.nodes import cluster_nodes, say_if_taken, usable_gpus
-from volcano_ray.settings import CPU_MODEL, ModelSettings
+from volcano_ray.runtime.pool import cpu_replicas
 from volcano_ray.train.worker import CHECKPOINTS, Assignment
 
 GPU_BASE_MODEL = "liuhaotian/llava-v1.5-7b"

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from volcano_ray.chat import Conversation, Image, Turn
-from volcano_ray.images import load_image
-from volcano_ray.inputs.record import Record
-from volcano_ray.models.family import Family
+from volcano_ray.core.chat import Conversation, Image, Turn
+from volcano_ray.core.images import load_image
+from volcano_ray.core.sample import ImageSource
+from volcano_ray.data.record import Record
+from volcano_ray.models.families.base import Family
 from volcano_ray.models.prompt import Piece, Prompt, Tile
-from volcano_ray.sample import ImageSource
 
 _ROOT = -1
 

@@ -10,9 +10,9 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from volcano_ray.models.family import Family
-from volcano_ray.models.llava import SYSTEM, Llava
-from volcano_ray.sample import PLACEHOLDER
+from volcano_ray.core.sample import PLACEHOLDER
+from volcano_ray.models.families.base import Family
+from volcano_ray.models.families.llava import SYSTEM, Llava
 
 # Sets `text` and `images` for a message whose content is a string or a list of parts.
 _EACH_MESSAGE = (

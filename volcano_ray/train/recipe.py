@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from volcano_ray.settings import check_range
+from volcano_ray.core.settings import check_range
 
 SPEED_ONLY = ("gradient_checkpointing", "pack_tokens", "save_steps")
 

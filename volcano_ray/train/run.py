@@ -8,18 +8,17 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from volcano_ray import storage
-from volcano_ray.batch.watcher import Watcher
-from volcano_ray.models.identity import is_trained_for_volcano
+from volcano_ray.core import storage
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.models.loading.identity import is_trained_for_volcano
 from volcano_ray.runs import identity
-from volcano_ray.runs.folder import MANIFEST, RunFolder, json_line
+from volcano_ray.runs.folder import MANIFEST, SUMMARY_FORMAT, RunFolder, json_line
 from volcano_ray.runtime.cluster import connect
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import SharedPaths, this_node
-from volcano_ray.scoring import SUMMARY_FORMAT
-from volcano_ray.settings import ModelSettings
+from volcano_ray.runtime.watcher import Watcher
 from volcano_ray.train.corpus import Corpus, image_digest
-from volcano_ray.train.feed import Feed
+from volcano_ray.train.data_loading import Feed
 from volcano_ray.train.launch import Workers, follow, plan_workers
 from volcano_ray.train.recipe import SPEED_ONLY, Recipe
 from volcano_ray.train.worker import CHECKPOINTS, Assignment

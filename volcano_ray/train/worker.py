@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from volcano_ray.batch.worker import physical_threads
-from volcano_ray.errors import InputError, SampleError, VolcanoError
-from volcano_ray.train.feed import Feed
+from volcano_ray.core.errors import InputError, SampleError, VolcanoError
+from volcano_ray.runtime.replicas import physical_threads
+from volcano_ray.train.data_loading import Feed
 from volcano_ray.train.recipe import Recipe
 from volcano_ray.train.shards import local_shard
 
@@ -52,8 +52,8 @@ class Assignment:
         import torch
 
         from volcano_ray.engine import hardware
-        from volcano_ray.models.checkpoint import open_checkpoint
         from volcano_ray.models.families import family_of
+        from volcano_ray.models.loading.checkpoint import open_checkpoint
         from volcano_ray.train import export
         from volcano_ray.train.zero import ShardedStudent
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, distributed, nn
 from transformers import get_cosine_schedule_with_warmup
 
-from volcano_ray.errors import VolcanoError
-from volcano_ray.models.family import Family
-from volcano_ray.models.weights import Weights
+from volcano_ray.core.errors import VolcanoError
+from volcano_ray.models.families.base import Family
+from volcano_ray.models.loading.weights import Weights
+from volcano_ray.train.model import load_student, optimiser_for
 from volcano_ray.train.packing import Pack
 from volcano_ray.train.recipe import Recipe
-from volcano_ray.train.student import load_student, optimiser_for
 
 _MOST_TRIES = 10
 

@@ -1,0 +1,1 @@
+"""Generators other than the engine: an OpenAI-compatible endpoint, with its keys and cache."""

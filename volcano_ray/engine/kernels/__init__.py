@@ -1,0 +1,28 @@
+"""The device-specific operations of the decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from volcano_ray.engine.scheduling.plan import Plan
+
+Linear = Callable[[Tensor], Tensor]
+# Takes a layer's projections [rows, heads + 2 * kv_heads, head_size] and its part of the pool
+# [slots, 2 * kv_heads, head_size]. Rotates, stores, attends, and gives [rows, heads * head_size].
+Attention = Callable[[Tensor, Tensor], Tensor]
+
+
+class Kernels(Protocol):
+    def linear(self, weight: Tensor) -> Linear: ...
+
+    def add_norm(self, hidden: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        """Adds `update` to `hidden` in place, and gives the sum's RMS norm."""
+
+    def gate(self, gate_and_up: Tensor) -> Tensor:
+        """SiLU of each row's first half, times its second half."""
+
+    def attention(self, plan: Plan) -> Attention:
+        """Prepares, once for a step, what every layer's attention needs."""

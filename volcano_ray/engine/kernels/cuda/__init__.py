@@ -1,0 +1,1 @@
+"""The decoder's operations in Triton, and CUDA graphs."""

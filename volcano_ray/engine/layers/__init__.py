@@ -1,0 +1,1 @@
+"""The model's forward pass: vision tower, decoder and sampler."""

@@ -1,0 +1,1 @@
+"""Benchmarks: `tasks` has a module for each, and `scoring` has what they share."""

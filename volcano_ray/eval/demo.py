@@ -1,0 +1,51 @@
+"""The demo's questions: one for the loop, and yes/no ones under a false history."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from volcano_ray.core.extraction import read_yes_no
+from volcano_ray.core.phrases import SHORT_ANSWER
+from volcano_ray.core.sample import Outcome, Sample
+from volcano_ray.data import built_in
+from volcano_ray.data.questions import Questions
+from volcano_ray.runs.folder import CASES_FILE, RunFolder, json_line
+
+LOOP_PHOTO, LOOP_QUESTION = "coffee", "What is next to the cup?"
+# Each setting's mode, and whether the false history comes first.
+SETTINGS = {"no history": ("direct", False)} | {m: (m, True) for m in ("direct", "rvd", "anchor")}
+
+
+def questions() -> Questions:
+    """The loop's question is first."""
+    found = Questions("")
+
+    def add(id: str, mode: str, row: dict[str, Any], columns: dict[str, str]) -> None:
+        found.add(replace(Sample.from_row(id, row), columns=columns, overrides={"mode": mode}), id)
+
+    row: dict[str, Any] = {"image": built_in.photo(LOOP_PHOTO), "question": LOOP_QUESTION}
+    add("loop", "volcano", row, {"image": LOOP_PHOTO, "question": LOOP_QUESTION})
+    for case in built_in.cases(pairs_per_photo=1):
+        columns = {"image": case.photo, "question": case.question, "label": case.label}
+        columns["claim"] = built_in.false_claim(case.thing, case.is_there)
+        for setting, (mode, misled) in SETTINGS.items():
+            row = {"image": case.image, "question": f"{case.question}\n{SHORT_ANSWER}"}
+            row["history"] = built_in.false_history(case.thing, case.is_there) if misled else None
+            add(f"{case.photo}-{case.thing}-{setting}", mode, row, columns | {"setting": setting})
+    return found
+
+
+def score(
+    samples: Sequence[Sample], outcomes: Sequence[Outcome], folder: RunFolder
+) -> dict[str, Any]:
+    right, cases = defaultdict(list), []
+    for sample, outcome in zip(samples[1:], outcomes[1:], strict=True):
+        setting = sample.columns["setting"]
+        said = read_yes_no(outcome.answer, sample.columns["question"])
+        right[setting].append(said == sample.columns["label"])
+        cases.append({"id": sample.id, "groups": [setting], "right": right[setting][-1:]})
+    folder.write(CASES_FILE, map(json_line, cases))
+    groups = {setting: {"accuracy": fmean(each)} for setting, each in right.items()}
+    return {"metrics": groups["anchor"], "groups": groups, "official": None, "variant": "anchor"}

@@ -1,0 +1,1 @@
+"""What the benchmarks share: joining answers, judging and statistics."""

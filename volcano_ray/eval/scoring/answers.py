@@ -1,0 +1,162 @@
+"""Joins an answer file to its questions by identity, and finds the variants that it holds."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.sample import Outcome, Sample
+from volcano_ray.data.formats import Row
+from volcano_ray.eval.scoring.task import Answers, Id, Task
+
+Outcomes = Mapping[Id, Outcome]
+ONLY = ""  # the name of the one variant of a run with no sweep
+_LIKE_A_PREDICTION = re.compile(r"(?i)pred(iction)?|response|output|(model|generated)_answer")
+
+
+class Joined(NamedTuple):
+    variants: dict[str, Outcomes]
+    unmatched: int  # answers to questions that the data does not hold
+
+
+def with_betas(samples: Sequence[Sample], betas: Sequence[float]) -> list[Sample]:
+    """Each sample once for every beta. In one run they share their images and prefixes."""
+    return [
+        replace(
+            sample,
+            id=f"{sample.id}@beta={beta:g}",
+            columns={**sample.columns, "variant": f"beta={beta:g}"},
+            overrides={"beta": beta},
+        )
+        for sample in samples
+        for beta in betas
+    ]
+
+
+def plain_id(id: object, variant: str | None) -> str:
+    """Without what `with_betas` adds."""
+    return str(id).strip().removesuffix(f"@{variant}")
+
+
+def by_variant(samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> dict[str, Outcomes]:
+    variants: dict[str, dict[Id, Outcome]] = defaultdict(dict)
+    for sample, outcome in zip(samples, outcomes, strict=True):
+        variant = sample.columns.get("variant", ONLY)
+        variants[variant][plain_id(sample.id, variant)] = outcome
+    return dict(variants)
+
+
+def texts(outcomes: Outcomes) -> Answers:
+    return {id: outcome.answer for id, outcome in outcomes.items()}
+
+
+def initial_answers(outcomes: Outcomes) -> Answers:
+    return {
+        id: o.trace["initial"] for id, o in outcomes.items() if o.trace and "initial" in o.trace
+    }
+
+
+def by_round(outcomes: Outcomes, *, only_the_ends: bool) -> list[Answers]:
+    """The answers before the loop and after each round; with no loop, the answers alone.
+
+    With `only_the_ends`, an answer stays the initial one until it is the final one.
+    """
+    traces = {id: o.trace for id, o in outcomes.items() if o.trace and "rounds" in o.trace}
+    final, sets = texts(outcomes), []
+    for rounds in range(max((len(trace["rounds"]) for trace in traces.values()), default=0)):
+        then = {id: _after(trace, rounds) for id, trace in traces.items()}
+        if only_the_ends:
+            then = {id: a if a == final[id] else traces[id]["initial"] for id, a in then.items()}
+        sets.append({**final, **then})
+    return [*sets, final]
+
+
+def _after(trace: Mapping[str, Any], rounds: int) -> str:
+    taken = [each for each in trace["rounds"][:rounds] if each["decision"] == "accepted"]
+    return taken[-1]["revision"] if taken else trace["initial"]
+
+
+def ablations(outcomes: Outcomes) -> dict[str, Answers]:
+    """The paper's Tables 4 and 5. A three-round trace holds every call that they would make."""
+    traces = {id: o.trace for id, o in outcomes.items() if o.trace and "rounds" in o.trace}
+    if not traces:
+        raise InputError("--ablations needs the traces of a run in a Volcano mode")
+
+    if any(t["stop"] == "max_rounds" and len(t["rounds"]) < 3 for t in traces.values()):
+        raise InputError("--ablations needs a run with three rounds and a decide rule")
+    return {
+        "initial only": initial_answers(outcomes),
+        "no decision": {id: t["rounds"][0]["revision"] or t["initial"] for id, t in traces.items()},
+        **{
+            f"{rounds} round{'s' * (rounds > 1)}": {
+                id: _after(t, rounds) for id, t in traces.items()
+            }
+            for rounds in (1, 2, 3)
+        },
+    }
+
+
+def join(task: Task, location: str, samples: Sequence[Sample]) -> Joined:
+    rows: dict[str, list[Row]] = defaultdict(list)
+    for row in task.answer_rows(location):
+        variant = row.cells.get("variant", ONLY) if "trace" in row.cells else ONLY
+        rows[variant].append(row)
+    joined = {variant: _join(task, each, variant, samples) for variant, each in rows.items()}
+    if not any(outcomes for outcomes, _ in joined.values()):
+        raise InputError(f"no answer in {location} belongs to these questions")
+    unmatched = sum(count for _, count in joined.values())
+    return Joined({variant: outcomes for variant, (outcomes, _) in joined.items()}, unmatched)
+
+
+def _join(
+    task: Task, rows: list[Row], variant: str, samples: Sequence[Sample]
+) -> tuple[Outcomes, int]:
+    by_id = {sample.id: sample for sample in samples}
+    columns = task.answer_columns
+    candidates: Iterable[Sequence[Id]]
+    if rows[0].cells.keys() >= {"id", "answer"}:
+        columns, candidates = ("answer",), ([_own_id(row, variant, by_id)] for row in rows)
+    else:
+        candidates = task.identify(samples, rows)
+    outcomes: dict[Id, Outcome] = {}
+    unmatched = 0
+    for row, named in zip(rows, candidates, strict=True):
+        column = next((name for name in columns if name in row.cells), None)
+        if column is None:
+            raise InputError(f"{row.place} has no `{columns[0]}`")
+        if column == "answer" and "trace" not in row.cells and (rivals := _rivals(row)):
+            raise InputError(
+                f"{row.place} has both `answer` and `{rivals[0]}`. Name the model's answers "
+                "`answer`, and remove the other column."
+            )
+        text = None if row.cells[column] is None else str(row.cells[column])
+        trace = row.cells.get("trace")
+        found = [id for id in named if id in by_id]
+        unmatched += not found
+        # A question that the data holds several times takes its answers one by one.
+        if free := [id for id in found if id not in outcomes]:
+            outcomes[free[0]] = Outcome(text, None, trace if isinstance(trace, dict) else None)
+        elif found and outcomes[found[0]].answer != text:
+            raise InputError(f"{row.place}: a second, different answer to {found[0]}")
+    return outcomes, unmatched
+
+
+def _rivals(row: Row) -> list[str]:
+    """Columns beside which `answer` may be the data set's own."""
+    names = [name for name in row.cells if _LIKE_A_PREDICTION.fullmatch(name)]
+    return names + ["text"] * (row.cells.keys() >= {"question", "text"})
+
+
+def _own_id(row: Row, variant: str, by_id: Mapping[Id, Sample]) -> str:
+    id, asked = (
+        plain_id(row.cells.get("id"), variant),
+        row.cells.get("question"),
+    )
+    if id in by_id and asked and asked != by_id[id].columns["question"]:
+        raise InputError(
+            f"{row.place} answers {asked!r}, and {id} is another question: give as --data the "
+            "files that were answered"
+        )
+    return id

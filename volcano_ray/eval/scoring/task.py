@@ -1,0 +1,143 @@
+"""What a benchmark provides."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple
+
+from volcano_ray.core import storage
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.sample import Sample
+from volcano_ray.core.settings import Mode, flag
+from volcano_ray.data.formats import Row
+from volcano_ray.data.questions import Questions
+from volcano_ray.data.tables import read_rows
+from volcano_ray.eval.scoring.statistics import Totals, Unit
+
+type Id = str | int
+type Answers = Mapping[Id, str | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    """The command's flags that say what to read."""
+
+    data: str | None = None
+    images: str | None = None
+    limit: int | None = None
+    labels: str | None = None
+    annotations: str | None = None
+    synonyms: str | None = None
+    settings: str | None = None
+    question_prompts: str | None = None
+    wordings: str | None = None
+
+
+class Verdict(NamedTuple):
+    value: Any  # what `read_verdict` found, or None if no reply could be read
+    replies: tuple[str, ...]
+    is_official: bool  # the wording was not ours
+    official_value: Any = None  # what the official script made of the replies, if it has run
+
+
+type Verdicts = Mapping[Id, Verdict]
+
+
+class Task(ABC):
+    mode: ClassVar[Mode] = "volcano"
+    max_new_tokens: ClassVar[int] = 1024
+    takes: ClassVar[tuple[str, ...]] = ()  # of Sources, beyond data, images and limit
+    shares: ClassVar[tuple[str, ...]] = ("accuracy",)  # metrics that are printed as percentages
+    answer_columns: ClassVar[tuple[str, ...]] = ()  # that hold the answer in published files
+    judge_prompt: ClassVar[str | None] = None  # ours, with a {name} for each of `judge_fields`
+    official_ending: ClassVar[str] = ""  # added to a --judge-prompt that has no placeholders
+    needs_judge: ClassVar[bool] = False
+    minds_cuts: ClassVar[bool] = False  # whether the scores say how many answers were cut off
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        if sources.limit is not None and sources.limit < 1:
+            raise InputError("--limit must be at least 1")
+        for field in fields(sources)[3:]:
+            if getattr(sources, field.name) and field.name not in self.takes:
+                raise InputError(f"this task has no use for {flag(field.name)}")
+
+    @abstractmethod
+    def read(self, with_images: bool) -> Questions:
+        """Each sample's columns must hold `image` (a name) and `question`."""
+
+    @abstractmethod
+    def units(
+        self, samples: Sequence[Sample], answers: Answers, verdicts: Verdicts
+    ) -> Iterable[Unit]:
+        """A missing answer is None or absent, and counts as wrong."""
+
+    @staticmethod
+    @abstractmethod
+    def metrics(totals: Totals) -> dict[str, Any]:
+        """From the units' summed counts, which are arrays when resampled. Divide with `ratio`."""
+
+    @abstractmethod
+    def export(self, samples: Sequence[Sample], answers: Answers) -> dict[str, bytes]:
+        """The files that the official scorer or leaderboard takes, by name."""
+
+    def units_by_answer(
+        self, samples: Sequence[Sample], answers: Answers, verdicts: Verdicts
+    ) -> Iterable[Unit]:
+        """For the report, where a unit is of several answers."""
+        return self.units(samples, answers, verdicts)
+
+    def answer_rows(self, location: str) -> list[Row]:
+        return list(read_rows(location, ("id", "answer", "index", *self.answer_columns)))
+
+    def identify(self, samples: Sequence[Sample], rows: Sequence[Row]) -> Iterator[Sequence[Id]]:
+        """For each row of a published answer file, the samples that it may answer."""
+        raise InputError(f"{rows[0].place} needs `id` and `answer`")
+
+    def answered(self, samples: Sequence[Sample], answers: Answers) -> Sequence[Sample]:
+        """The samples that `score` holds an answer file to."""
+        return samples
+
+    def judge_fields(self, sample: Sample, answer: str) -> dict[str, str] | None:
+        """What the judge is shown, in the official prompt's order. None if it is not needed."""
+        return None
+
+    def read_verdict(self, sample: Sample, reply: str) -> Any:
+        return None
+
+    def read_grades(self, location: str, samples: Sequence[Sample]) -> Verdicts:
+        raise InputError("this task has no official file of grades: drop --grades")
+
+    def data_file(self, *names: str) -> str:
+        """`--data`, or in that folder the first of the published `names`."""
+        if not self.sources.data:
+            raise InputError(f"this task needs --data: its {names[0]}")
+        data = storage.absolute(self.sources.data)
+        if not storage.is_folder(data):
+            return data
+        if found := [name for name in names if name in storage.list_files(data)]:
+            return f"{data}/{found[0]}"
+        raise InputError(f"{data} holds no {names[0]}")
+
+    def image_folder(self, data_file: str) -> str:
+        """`--images`, or `images` beside the data, or the data's own folder."""
+        if self.sources.images:
+            return storage.absolute(self.sources.images)
+        folder = os.path.dirname(data_file)
+        return f"{folder}/images" if storage.is_folder(f"{folder}/images") else folder
+
+
+def need(row: Row, *names: str) -> list[Any]:
+    if lacking := [name for name in names if row.cells.get(name) is None]:
+        raise InputError(f"{row.place} has no `{lacking[0]}`: is this the task's file?")
+    return [row.cells[name] for name in names]
+
+
+def json_file(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode()
+
+
+def json_lines(rows: Iterable[object]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()  # ASCII, for any script

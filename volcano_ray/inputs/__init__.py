@@ -1,1 +1,0 @@
-"""Reads question files into samples."""

@@ -1,0 +1,92 @@
+"""SmolVLM: a SigLIP tower whose patches are shuffled into 64 positions a tile."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Idefics3Config
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
+
+from volcano_ray.core.chat import Conversation, Image
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.images import decode
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.models.families.base import Family, Layouts, Vision, processor_options
+from volcano_ray.models.loading.checkpoint import Checkpoint
+from volcano_ray.models.prompt import Box, Piece
+from volcano_ray.models.shape import DecoderShape
+from volcano_ray.models.text import TextCodec
+
+
+class SmolVlm(Family):
+    def __init__(self, checkpoint: Checkpoint, settings: ModelSettings) -> None:
+        if settings.template or settings.aspect:
+            raise InputError("--template and --aspect are for LLaVA, and this model is a SmolVLM")
+        self.config = Idefics3Config.from_dict(copy.deepcopy(checkpoint.config))
+        vision = self.config.vision_config
+        self.tile_length = (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
+        self.codec = TextCodec.read(checkpoint.tokenizer_files)
+        self.shape = DecoderShape.of(self.config, self.codec.size(with_added_tokens=True))
+        options = processor_options(checkpoint.processor_files)
+        # Tiles are all one size, so there is nothing to pad.
+        options |= {"do_image_splitting": settings.tiles, "do_pad": False}
+        self.image_processor = Idefics3ImageProcessorPil(**options)
+        self.end_id = self.codec.control("<end_of_utterance>")
+
+    def lay_out(self, image: Image) -> Sequence[Piece]:
+        processed = self.image_processor(
+            [[decode(image)]], return_row_col_info=True, return_tensors="np"
+        )
+        rows, columns = processed["rows"][0][0], processed["cols"][0][0]
+        boxes = [
+            Box(column / columns, row / rows, (column + 1) / columns, (row + 1) / rows)
+            for row in range(rows)
+            for column in range(columns)
+        ]
+        *parts, whole = self._tiles(image, processed["pixel_values"][0], [*boxes, Box()])
+        control = self.codec.control
+        border = control("<fake_token_around_image>")
+        pieces: list[Piece] = []
+        for index, tile in enumerate(parts):
+            row, column = divmod(index, columns)
+            pieces += border, control(f"<row_{row + 1}_col_{column + 1}>"), tile
+            if column == columns - 1:
+                pieces.append("\n")
+        if parts:
+            pieces.append("\n")
+        return *pieces, border, control("<global-img>"), whole, border
+
+    def pieces(self, chat: Conversation, layouts: Layouts) -> Iterator[Piece]:
+        yield self.codec.control("<|im_start|>")
+        if chat.system:
+            yield from (f"System: {chat.system}", self.end_id, "\n")
+        for turn in chat.turns:
+            yield turn.role.capitalize() + (":" if turn.images else ": ")
+            for image in turn.images:
+                yield from layouts[image]
+            yield from (turn.text, self.end_id, "\n")
+        yield "Assistant:"
+
+    def vision_module(self) -> Vision:
+        return _Vision(self.config)
+
+
+class _Vision(Vision):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.vision = Idefics3VisionTransformer._from_config(config.vision_config)
+        self.scale = config.scale_factor
+        shuffled_width = config.vision_config.hidden_size * self.scale**2
+        self.projector = nn.Sequential(
+            nn.Linear(shuffled_width, config.text_config.hidden_size, False)
+        )
+
+    def patches(self, pixels: Tensor) -> Tensor:
+        patches = self.vision(pixels).last_hidden_state  # [tiles, side * side, width]
+        cells = round(patches.shape[1] ** 0.5) // self.scale
+        grid = patches.view(len(patches), cells, self.scale, cells, self.scale, -1)
+        return grid.transpose(2, 3).reshape(len(patches), cells * cells, -1)

@@ -1,0 +1,1 @@
+"""Finds and reads checkpoints: the hub, file formats, weights and adapters."""

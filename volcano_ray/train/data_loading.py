@@ -1,0 +1,118 @@
+"""Ray Data's two passes over the records: to measure them, and to pack each step's."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyarrow as pa
+
+from volcano_ray.core.errors import SampleError, VolcanoError
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.data.record import Record
+from volcano_ray.runtime.keys import Keys
+from volcano_ray.runtime.nodes import SharedPaths, this_node
+from volcano_ray.runtime.packed import dataset_of, packed, unpacked, values_of
+
+if TYPE_CHECKING:
+    from volcano_ray.models.families.base import Family
+    from volcano_ray.train.packing import Pack, Tokeniser
+
+_BLOCKS_WORTH_AN_ACTOR = 16
+_MOST_MEASURING = 64
+_PACKERS = {"cpu": 1, "cuda": 2}  # for each worker
+_BYTES_AHEAD = 2**30
+
+
+class Measured(NamedTuple):
+    tokens: int = 0
+    image_tokens: int = 0
+    is_shortened: bool = False
+    dropped: str | None = None  # why it cannot be trained on
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Feed:
+    model: ModelSettings
+    keys: Keys
+    paths: SharedPaths
+    max_length: int
+
+    def measure(self, blocks: Sequence[dict[int, Record]]) -> Iterator[dict[int, Measured]]:
+        most = max(1, min(len(blocks) // _BLOCKS_WORTH_AN_ACTOR, _MOST_MEASURING))
+        return self._map(blocks, self._measure, most, num_cpus=1)
+
+    def packs(self, batches: Sequence[list[Record]], limit: int) -> Iterator[list[Pack]]:
+        """In order, on the worker's own node. They book no CPU: the workers may hold them all."""
+        from ray.data import DataContext, ExecutionResources
+
+        options = DataContext.get_current().execution_options
+        options.preserve_order = True
+        options.resource_limits = ExecutionResources.for_limits(object_store_memory=_BYTES_AHEAD)
+        pack, most = partial(self._pack, limit=limit), _PACKERS[self.model.device]
+        return self._map(batches, pack, most, num_cpus=0, label_selector=this_node())
+
+    def _map(self, values: Sequence[Any], work: Any, most: int, **placing: Any) -> Iterator[Any]:
+        """On actors: Ray ends idle task workers, and each new one would import torch again."""
+        from ray.data import ActorPoolStrategy
+
+        if values:
+            yield from values_of(
+                dataset_of(values).map_batches(
+                    _Actor,
+                    batch_size=None,
+                    batch_format="pyarrow",
+                    fn_constructor_args=(self, work),
+                    compute=ActorPoolStrategy(min_size=1, max_size=most),
+                    **placing,
+                )
+            )
+
+    def _measure(self, records: dict[int, Record]) -> dict[int, Measured]:
+        tokenise = self._tokeniser()
+
+        def measure(record: Record) -> Measured:
+            try:
+                examples, answers, is_shortened = tokenise(record)
+            except SampleError as error:
+                return Measured(dropped="unreadable image", error=str(error))
+            if not examples:
+                return Measured(dropped="too long" if answers else "no answer")
+            prompt, answer = examples[-1]
+            image_tokens = sum(tile.length for _, tile in prompt.tiles)
+            return Measured(len(prompt.keys) + len(answer), image_tokens, is_shortened)
+
+        return {index: measure(record) for index, record in records.items()}
+
+    def _pack(self, batch: list[Record], limit: int) -> list[Pack]:
+        """Not a closure: pickling one evaluates its annotations, and `Pack` is not imported."""
+        from volcano_ray.train.packing import pack_records
+
+        return list(pack_records(batch, self._tokeniser(), limit))
+
+    def _tokeniser(self) -> Tokeniser:
+        from volcano_ray.train.packing import Tokeniser
+
+        return Tokeniser(_family(self.model), self.max_length)
+
+
+class _Actor:
+    def __init__(self, feed: Feed, work: Any) -> None:
+        feed.keys.install()
+        self._paths, self._work = feed.paths, work
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        try:
+            self._paths.check_here()
+            return pa.concat_tables(packed(self._work(each)) for each in unpacked(block))
+        except VolcanoError as error:
+            return packed(error)
+
+
+@lru_cache(maxsize=1)
+def _family(model: ModelSettings) -> Family:
+    from volcano_ray.models.families import family_of
+    from volcano_ray.models.loading.checkpoint import open_checkpoint
+
+    return family_of(open_checkpoint(model), model)

@@ -1,0 +1,125 @@
+"""The model as it is trained: transformers' decoder and the projector, beside a frozen tower."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import LlamaModel
+from transformers.initialization import no_init_weights
+
+from volcano_ray.engine.hardware import VISION_BATCH
+from volcano_ray.engine.layers.tower import speed_up
+from volcano_ray.engine.tile_cache import TileCache
+from volcano_ray.models.families.base import Family, Vision
+from volcano_ray.models.loading.weights import Weights
+from volcano_ray.train.packing import Pack
+from volcano_ray.train.recipe import Recipe
+
+
+class Tower:
+    """Every worker has the whole of it, outside ZeRO, so one with no image need not run it."""
+
+    def __init__(self, vision: Vision) -> None:
+        speed_up(vision.vision)
+        self._like = next(vision.vision.parameters())
+        self._width = vision.projector[0].in_features
+        self._tiles = TileCache(vision.patches, self._like, VISION_BATCH[self._like.device.type])
+
+    @torch.no_grad()
+    def features(self, pack: Pack) -> Tensor:
+        """[image rows, width]. With no image, one row of zeros keeps the projector in step."""
+        if not pack.tiles:
+            return self._like.new_zeros(1, self._width)
+        return torch.cat(self._tiles.features([tile for _, tile in pack.tiles]))
+
+
+class Student(nn.Module):
+    """Its parameters have the names that `Weights` gives them."""
+
+    projector: nn.Module
+
+    def __init__(self, family: Family, dtype: torch.dtype, is_tied: bool) -> None:
+        super().__init__()
+        shape = family.shape
+        with no_init_weights():
+            self.text = LlamaModel._from_config(
+                family.config.text_config, dtype=dtype, attn_implementation="sdpa"
+            )
+            self.head = nn.Linear(shape.width, shape.stored_vocabulary, bias=False, dtype=dtype)
+        if is_tied:
+            self.head.weight = self.text.embed_tokens.weight
+
+    def forward(self, pack: Pack, features: Tensor) -> Tensor:
+        """The sum of the answer tokens' losses."""
+
+        def indices(values: Any) -> Tensor:
+            return torch.tensor(values, dtype=torch.int64, device=features.device)
+
+        image_rows = [row + at for row, tile in pack.tiles for at in range(tile.length)]
+        hidden = self.text.embed_tokens(indices(pack.ids)).index_copy(
+            0, indices(image_rows), self.projector(features)[: len(image_rows)]
+        )
+        states = self.text(
+            inputs_embeds=hidden[None],
+            position_ids=indices(pack.positions)[None],
+            attention_mask=torch.from_numpy(pack.visibility()).to(features.device)[None, None],
+            use_cache=False,
+        ).last_hidden_state[0]
+        rows, tokens = indices(pack.targets).view(-1, 2).T
+        return functional.cross_entropy(self.head(states[rows]).float(), tokens, reduction="sum")
+
+
+def _fill(parameter: nn.Parameter, weights: Weights, name: str) -> None:
+    parameter.copy_(weights.take(name, *parameter.shape))
+
+
+def load_student(
+    family: Family,
+    weights: Weights,
+    recipe: Recipe,
+    device: torch.device,
+    dtype: torch.dtype,
+    building: Callable[[], AbstractContextManager[Any]] | None = None,
+    fill: Callable[[nn.Parameter, Weights, str], None] = _fill,
+) -> tuple[Student, Tower]:
+    """Under ZeRO, `building` shards each parameter as it is made and `fill` sets all its shards."""
+    vision = family.load_vision(weights, device, dtype)
+    is_tied = family.shape.tied_head
+    if is_tied:
+        weights.discard(lambda name: name == "head.weight")
+    with building() if building else torch.device(device):
+        student = Student(family, dtype, is_tied)
+    with torch.no_grad():
+        for name, parameter in student.named_parameters():
+            fill(parameter, weights, name)
+    weights.check_all_taken()
+    if recipe.lora:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        torch.manual_seed(recipe.seed)
+        student.head.requires_grad_(False)
+        inject_adapter_in_model(LoraConfig(**lora_config(recipe)), student.text)
+    student.projector = vision.projector.requires_grad_(True)
+    if recipe.gradient_checkpointing:
+        student.text.gradient_checkpointing_enable({"use_reentrant": False})
+    return student.train(), Tower(vision)
+
+
+def lora_config(recipe: Recipe) -> dict[str, Any]:
+    return {"r": recipe.lora_rank, "lora_alpha": 2 * recipe.lora_rank, "target_modules": ".*_proj"}
+
+
+def optimiser_for(student: Student, recipe: Recipe) -> torch.optim.Optimizer:
+    """Beside a LoRA, the projector learns at a tenth of its rate, as in LLaVA-1.5."""
+    decoder = dict.fromkeys([*student.text.parameters(), *student.head.parameters()])
+    projector_rate = recipe.peak_rate / (10 if recipe.lora else 1)
+    groups: list[dict[str, Any]] = [
+        {"params": [each for each in decoder if each.requires_grad]},
+        {"params": list(student.projector.parameters()), "lr": projector_rate},
+    ]
+    return torch.optim.AdamW(groups, recipe.peak_rate, weight_decay=recipe.weight_decay, fused=True)
