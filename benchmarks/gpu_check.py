@@ -131,7 +131,8 @@ def check_logits(shape: str, settings: ModelSettings, scratch: Path) -> Figures:
         for index, picked in enumerate(tokens)
         for token, logits in zip(picked, recorded[index], strict=True)
     )
-    passed = error <= max(1e-4, 2 * their_error) and picks_hold and engine.slots_in_use() == 0
+    is_freed = engine.load()["kv_tokens_in_use"] == 0
+    passed = error <= max(1e-4, 2 * their_error) and picks_hold and is_freed
     return {
         "passed": passed,
         "error": error,

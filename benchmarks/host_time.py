@@ -25,9 +25,9 @@ from volcano_ray.core.settings import ModelSettings
 from volcano_ray.engine.counters import Counters
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.hardware import TRITON_LIMITS
-from volcano_ray.engine.scheduling.job import Pick
 from volcano_ray.engine.scheduling.plan import plan
 from volcano_ray.engine.scheduling.scheduler import Step
+from volcano_ray.engine.scheduling.sequence import SampledToken
 from volcano_ray.models.families import family_of
 from volcano_ray.models.loading.checkpoint import open_checkpoint
 
@@ -42,19 +42,21 @@ class SleepingRunner:
         self.counters, self._draw = Counters(), random.Random(0)
         self.seconds = self._busy_until = 0.0
 
-    def launch(self, step: Step, meanwhile: Callable[[], None]) -> Callable[[], list[Pick]]:
+    def launch(
+        self, step: Step, while_busy: Callable[[], None]
+    ) -> Callable[[], list[SampledToken]]:
         packed = plan(step)
         self.counters.steps += 1
         self.counters.computed_tokens += len(packed.ids)
         products = max(_WEIGHTS_SECONDS, len(packed.ids) * _TOKEN_SECONDS)
         self.seconds += (seconds := products + len(packed.key_slots) * _KEY_SECONDS)
         self._busy_until = due = max(self._busy_until, time.perf_counter()) + seconds
-        ids = self._draw.choices(range(1000, 32000), k=len(step.picks))
-        meanwhile()
+        ids = self._draw.choices(range(1000, 32000), k=len(step.sampled_rows))
+        while_busy()
 
-        def read() -> list[Pick]:
+        def read() -> list[SampledToken]:
             time.sleep(max(0, due - time.perf_counter()))
-            return list(map(Pick, ids))
+            return list(map(SampledToken, ids))
 
         return read
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.cluster import answers_in, ray_head
 from tests.support.data import chat, photo
-from tests.support.engines import complete, fixed, small_engine
+from tests.support.engines import complete, fixed, slots_in_use, small_engine
 from tests.support.processes import python
 from volcano_ray.core.chat import Request, Sampling
 from volcano_ray.methods.rvd import AdaptiveBlend
@@ -70,7 +70,7 @@ def test_random_traffic_on_a_small_pool_changes_no_answer(toy_folder):
         await asyncio.gather(*(client() for _ in range(32)))
 
     asyncio.run(traffic())
-    assert engine.slots_in_use() == 0
+    assert slots_in_use(engine) == 0
     assert engine.counters.preemptions > 10
     calm = complete(small_engine(toy_folder, 200_000), *requests)
     near_ties = sum(done.text != calm[index].text for index, done in results.items())

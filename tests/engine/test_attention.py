@@ -34,7 +34,7 @@ def step():
         ids=zeros,
         positions=zeros,
         slots=np.array(slots, np.int32),
-        patches=[],
+        image_rows=[],
         key_slots=np.array(key_slots, np.int32),
         shared=np.array([(0, shared_rows, 0, PREFIX)], np.int32),
         own=np.array(own, np.int32),

@@ -10,7 +10,15 @@ import pytest
 import torch
 
 from tests.support.data import chat, encoded, photo
-from tests.support.engines import Recorder, complete, complete_in_order, fixed, ids_of, small_engine
+from tests.support.engines import (
+    Recorder,
+    complete,
+    complete_in_order,
+    fixed,
+    ids_of,
+    slots_in_use,
+    small_engine,
+)
 from volcano_ray import Image, InputError, MethodSettings, Replica
 from volcano_ray.core.chat import Request, Sampling
 from volcano_ray.core.errors import SampleError, VolcanoError
@@ -103,7 +111,7 @@ def test_cancelling_frees_the_work_but_not_a_twin_s(engine):
         return await twin
 
     assert asyncio.run(scenario()).new_tokens == 300
-    assert engine.slots_in_use() == 0
+    assert slots_in_use(engine) == 0
     assert engine.counters.generated_tokens < 600
 
 
@@ -150,7 +158,9 @@ def test_a_seed_fixes_the_draws_in_any_batch(engine):
 )
 def test_draws_follow_the_distribution(engine, temperature, top_p, expected):
     def blend(logits, _):
-        return torch.tensor([0.1, 0.5, 0.1, 0.3]).log().expand(logits.shape[1], 4), None
+        chances = torch.zeros_like(logits[0])
+        chances[:, :4] = torch.tensor([0.1, 0.5, 0.1, 0.3])
+        return chances.log()
 
     sampling = {"temperature": temperature, "top_p": top_p, "blend": blend}
     done = complete(engine, *(fixed(50, ASKED, seed=seed, **sampling) for seed in range(60)))
@@ -204,7 +214,7 @@ def test_a_bad_request_fails_alone(toy_folder, bad, kind, cause):
         return await good
 
     assert asyncio.run(both()).new_tokens == 20
-    assert engine.slots_in_use() == 0
+    assert slots_in_use(engine) == 0
 
 
 def test_a_failed_step_leaves_no_spoilt_cache(engine, toy, monkeypatch):
@@ -218,9 +228,9 @@ def test_a_failed_step_leaves_no_spoilt_cache(engine, toy, monkeypatch):
     assert complete(engine, fixed(8, ASKED)) == complete(toy.generator, fixed(8, ASKED))
 
 
-def test_a_failure_reaches_a_job_whose_last_step_was_looked_past(toy_folder, monkeypatch):
+def test_a_failure_reaches_a_request_whose_last_step_is_in_flight(toy_folder, monkeypatch):
     engine = small_engine(toy_folder, 1000, plans_ahead=True)
-    monkeypatch.setattr(runner, "pick_tokens", lambda *_: (torch.zeros(2).long(), lambda: 1 / 0))
+    monkeypatch.setattr(runner, "sample_tokens", lambda *_: (torch.zeros(2).long(), lambda: 1 / 0))
 
     async def both():
         await engine.prompt(ASKED)
@@ -228,7 +238,7 @@ def test_a_failure_reaches_a_job_whose_last_step_was_looked_past(toy_folder, mon
         return await asyncio.gather(*answers, return_exceptions=True)
 
     assert list(map(type, asyncio.run(both()))) == [ZeroDivisionError] * 2
-    assert engine.slots_in_use() == 0
+    assert slots_in_use(engine) == 0
 
 
 @pytest.mark.parametrize("slots", [300, 5000])
@@ -248,7 +258,7 @@ def test_planning_ahead_changes_no_answer(toy_folder, toy, slots):
     assert ahead[0].finish == "stop"
     assert engine.counters.generated_tokens == sum(done.new_tokens for done in ahead)
     assert bool(engine.counters.preemptions) == (slots < 5000)
-    assert engine.slots_in_use() == 0
+    assert slots_in_use(engine) == 0
 
 
 def test_an_engine_that_keeps_failing_stops_the_run(toy_folder, monkeypatch):

@@ -13,8 +13,7 @@ from volcano_ray.engine import hardware
 from volcano_ray.engine.kernels.cpu import attention as torch_attention
 from volcano_ray.engine.kernels.cpu.torch_kernels import TorchKernels
 from volcano_ray.engine.layers import sampler
-from volcano_ray.engine.scheduling.continuations import Scored
-from volcano_ray.engine.scheduling.job import Job, Rank
+from volcano_ray.engine.scheduling.sequence import Rank, SequenceGroup
 from volcano_ray.methods.anchor import mix
 from volcano_ray.methods.rvd import AdaptiveBlend, FixedBlend
 from volcano_ray.models.prompt import Prompt
@@ -86,20 +85,25 @@ def test_a_faulty_fast_path_is_named_once_and_left_out(
     assert warning in message
 
 
-def test_picking_tokens_never_waits_for_the_device(monkeypatch):
+def test_sampling_tokens_never_waits_for_the_device(monkeypatch):
     """A tensor on the meta device raises when it is read, or mixed with one on the CPU."""
     monkeypatch.setattr(sampler, "to_device", lambda values, to: torch.tensor(values, device=to))
     monkeypatch.setattr(sampler, "to_list_later", lambda tensor: torch.zeros(tensor.shape).tolist)
 
-    def job(contexts=1, blend=None, scored=(), **sampling):
+    def group(contexts=1, blend=None, scored=(), **sampling):
         prompts, rank = [Prompt((1,))] * contexts, Rank(0, 0, 0)
-        return Job(prompts, Sampling(max_new_tokens=1, **sampling), blend, rank, Scored(scored, 0))
+        return SequenceGroup(prompts, Sampling(max_new_tokens=1, **sampling), blend, rank, scored)
 
-    jobs = [job(), job(temperature=1.0, top_p=0.9), job(logprobs=3), job(scored=(4, 5), logprobs=0)]
-    jobs += [job(3, AdaptiveBlend(2)), job(2, FixedBlend(0.5)), job(3, mix)]
-    ids, read = sampler.pick_tokens(torch.empty(12, 100, device="meta"), jobs)
+    groups = [
+        group(),
+        group(temperature=1.0, top_p=0.9),
+        group(logprobs=3),
+        group(scored=(4, 5), logprobs=0),
+    ]
+    groups += [group(3, AdaptiveBlend(2)), group(2, FixedBlend(0.5)), group(3, mix)]
+    ids, read = sampler.sample_tokens(torch.empty(12, 100, device="meta"), groups)
     assert ids.is_meta
-    assert [len(pick.alternatives) for pick in read()] == [0, 0, 3, 2, 0, 0, 0]
+    assert [len(token.alternatives) for token in read()] == [0, 0, 3, 2, 0, 0, 0]
 
 
 def test_the_attention_of_gpus_with_no_triton(toy_folder, monkeypatch):

@@ -16,6 +16,7 @@ from tests.support.engines import (
     complete_in_order,
     fixed,
     ids_of,
+    slots_in_use,
     small_engine,
 )
 from tests.support.oracle import SmolVlmOracle
@@ -75,7 +76,7 @@ def check(engine, oracle, cases):
         else:
             expected = oracle.logits(contexts[0], ids_of(done))
         assert_matches(request.blend, done, expected)
-    assert engine.slots_in_use() == 0
+    assert slots_in_use(engine) == 0
 
 
 @pytest.fixture(params=["llava", "smolvlm"])
@@ -113,7 +114,7 @@ def test_guessed_tokens_save_steps_and_change_no_answer(smolvlm, smolvlm_oracle)
     assert ids_of(done) == expected
     assert counted["drafted_tokens"] > counted["accepted_drafts"] >= 5
     assert counted["steps"] == len(expected) - counted["accepted_drafts"]
-    assert smolvlm.generator.slots_in_use() == 0
+    assert slots_in_use(smolvlm.generator) == 0
 
 
 @pytest.mark.parametrize(("seed", "step_tokens"), [(0, 37), (1, 300), (2, 5000)])

@@ -4,12 +4,13 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.engines import check_scheduler, check_tree
 from volcano_ray.core.chat import Sampling
 from volcano_ray.engine.counters import Counters
-from volcano_ray.engine.scheduling.job import Job, Pick, Rank
 from volcano_ray.engine.scheduling.plan import plan
 from volcano_ray.engine.scheduling.prefix_tree import PrefixTree
 from volcano_ray.engine.scheduling.scheduler import Limits, Scheduler
+from volcano_ray.engine.scheduling.sequence import Rank, SampledToken, SequenceGroup
 from volcano_ray.models.prompt import Prompt
 
 runs = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 2, 30])), min_size=1, max_size=4)
@@ -25,19 +26,21 @@ arrivals = st.fixed_dictionaries(
 )
 
 
-def new_job(prompts, new, serial, priority=0):
+def new_group(prompts, new, serial, priority=0):
     sampling = Sampling(max_new_tokens=new)
-    return Job([Prompt(tuple(p)) for p in prompts], sampling, None, Rank(-priority, 0, serial))
+    return SequenceGroup(
+        [Prompt(tuple(p)) for p in prompts], sampling, None, Rank(-priority, 0, serial)
+    )
 
 
-def next_pick(job):
-    return Pick((len(job.contexts[0].keys) - job.is_pending) // 7 % 3)
+def next_token(group):
+    return SampledToken((len(group.sequences[0].keys) - group.is_pending) // 7 % 3)
 
 
 def run_step(scheduler, pool, unread=None):
     """Writes each row's slot, then checks that its attention would read exactly its own prefix.
 
-    `unread` holds the picks of the step before, if it was looked past.
+    `unread` holds the tokens of the step before, if this one was planned ahead.
     """
     step = scheduler.schedule()
     packed = plan(step) if step.chunks else None
@@ -45,15 +48,15 @@ def run_step(scheduler, pool, unread=None):
         if packed:
             for row in np.flatnonzero(packed.ids < 0):
                 packed.ids[row] = unread[packed.ids[row]][1].id
-        for job, pick in unread:
-            job.append(pick)
+        for group, token in unread:
+            group.append(token)
         unread.clear()
     if packed:
         prefixes = {}
-        for context, start, stop, _ in step.chunks:
-            for position in range(start, stop + len(context.draft)):
-                prefixes[context.slots[position]] = tuple(
-                    (context.keys + context.draft)[: position + 1]
+        for sequence, start, stop, _ in step.chunks:
+            for position in range(start, stop + len(sequence.draft)):
+                prefixes[sequence.slots[position]] = tuple(
+                    (sequence.keys + sequence.draft)[: position + 1]
                 )
         assert sorted(prefixes) == sorted(packed.slots)
         pool.update(prefixes)
@@ -72,24 +75,24 @@ def run_step(scheduler, pool, unread=None):
             assert [pool[each] for each in read] == [prefix[: n + 1] for n in range(len(prefix))]
         wanted = [
             (*c.keys, *c.draft[:n])
-            for job in step.picking
-            for c in job.contexts
+            for group in step.to_sample
+            for c in group.sequences
             for n in range(1 + len(c.draft))
         ]
         assert [pool[slot] for slot in packed.slots[packed.logit_rows]] == wanted
-    if scheduler.look_past(step):
-        unread += [(job, next_pick(job)) for job in step.picking]
-    for job in [] if unread else step.picking:
-        draft = job.contexts[0].draft
+    if scheduler.plan_ahead(step):
+        unread += [(group, next_token(group)) for group in step.to_sample]
+    for group in [] if unread else step.to_sample:
+        draft = group.sequences[0].draft
         for guess in [*draft, None]:
-            job.append(next_pick(job))
-            if job.picks[-1].id != guess:
+            group.append(next_token(group))
+            if group.tokens[-1].id != guess:
                 break
         if draft:
-            scheduler.end_draft(job)
-        if len(job.picks) == job.sampling.max_new_tokens:
-            scheduler.remove(job)
-    scheduler.check()
+            scheduler.end_draft(group)
+        if len(group.tokens) == group.sampling.max_new_tokens:
+            scheduler.remove(group)
+    check_scheduler(scheduler)
     return step
 
 
@@ -101,35 +104,37 @@ def run_step(scheduler, pool, unread=None):
     st.sampled_from([3, 64]),
     st.booleans(),
 )
-def test_every_job_ends_on_the_right_values_and_no_slot_leaks(
-    wanted, capacity, step_tokens, contexts, plans_ahead
+def test_every_group_ends_on_the_right_values_and_no_slot_leaks(
+    wanted, capacity, step_tokens, sequences, plans_ahead
 ):
     limits = Limits(
         step_tokens=step_tokens,
         step_tiles=2,
-        contexts=contexts,
+        sequences=sequences,
         draft_rows=2 if plans_ahead else step_tokens,
         plans_ahead=plans_ahead,
     )
     scheduler, pool, dropped = Scheduler(capacity, limits, Counters()), {}, set()
-    jobs = [new_job(w["prompts"], w["new"], n, w["priority"]) for n, w in enumerate(wanted)]
+    groups = [new_group(w["prompts"], w["new"], n, w["priority"]) for n, w in enumerate(wanted)]
     now, unread = 0, []
     while now <= 20 or scheduler.busy or unread:
-        for job, want in zip(jobs, wanted, strict=True):
+        for group, want in zip(groups, wanted, strict=True):
             if want["at"] == now:
-                scheduler.add(job)
+                scheduler.add(group)
             if want["cancel_after"] == now - want["at"]:
-                scheduler.remove(job)
-                dropped.add(job)
+                scheduler.remove(group)
+                dropped.add(group)
         step = run_step(scheduler, pool, unread)
-        assert step.tokens <= step_tokens + sum(len(job.contexts) for job in step.picking)
-        assert sum(len(job.contexts) for job in scheduler.running) <= contexts
-        for job in step.too_large:
-            assert sum(len(context.keys) for context in job.contexts) > capacity
-            dropped.add(job)
+        assert step.tokens <= step_tokens + sum(len(group.sequences) for group in step.to_sample)
+        assert sum(len(group.sequences) for group in scheduler.running) <= sequences
+        for group in step.too_large:
+            assert sum(len(sequence.keys) for sequence in group.sequences) > capacity
+            dropped.add(group)
         now += 1
         assert now < 5000, "no progress"
-    assert all(len(job.picks) == job.sampling.max_new_tokens for job in set(jobs) - dropped)
+    assert all(
+        len(group.tokens) == group.sampling.max_new_tokens for group in set(groups) - dropped
+    )
     assert scheduler.tree.available == capacity
 
 
@@ -148,10 +153,10 @@ def test_the_tree_finds_the_longest_stored_prefix(insertions):
             node = tree.grow(node, keys[longest:], tree.allocate(len(keys) - longest))
         stored |= {tuple(keys[: n + 1]) for n in range(len(keys))}
         held.append((keys, node)) if keep else tree.release(node)
-        tree.check([])
+        check_tree(tree, [])
     pinned = {tuple(keys[: n + 1]) for keys, _ in held for n in range(len(keys))}
     assert tree.available == 5000 - len(pinned)
-    tree.check([tree.allocate(tree.available)])
+    check_tree(tree, [tree.allocate(tree.available)])
     assert all(tree.measure(keys, len(keys))[0] == len(keys) for keys, _ in held)
 
 
@@ -165,9 +170,9 @@ def test_the_least_recently_used_prefix_is_evicted_first():
 
 
 def test_a_shared_prefix_is_computed_once_and_read_once():
-    scheduler = Scheduler(5000, Limits(step_tokens=1000, step_tiles=2, contexts=64), Counters())
+    scheduler = Scheduler(5000, Limits(step_tokens=1000, step_tiles=2, sequences=64), Counters())
     for serial in range(20):
-        scheduler.add(new_job([[0] * 5 + [1 + serial % 2] * 200 + [10 + serial, 3]], 5, serial))
+        scheduler.add(new_group([[0] * 5 + [1 + serial % 2] * 200 + [10 + serial, 3]], 5, serial))
     pool = {}
     assert run_step(scheduler, pool).tokens == 5 + 2 * 200 + 20 * 2
     decode = plan(scheduler.schedule())
@@ -176,27 +181,27 @@ def test_a_shared_prefix_is_computed_once_and_read_once():
 
 
 def test_a_higher_priority_takes_the_place_of_running_work():
-    scheduler = Scheduler(100, Limits(step_tokens=100, step_tiles=2, contexts=8), Counters())
+    scheduler = Scheduler(100, Limits(step_tokens=100, step_tiles=2, sequences=8), Counters())
     low, same, urgent = (
-        new_job([[1] * 60], 20, 0),
-        new_job([[2] * 60], 20, 1),
-        new_job([[3] * 60], 2, 2, 1),
+        new_group([[1] * 60], 20, 0),
+        new_group([[2] * 60], 20, 1),
+        new_group([[3] * 60], 2, 2, 1),
     )
     pool = {}
-    for job, expected in ((low, low), (same, low), (urgent, urgent)):
-        scheduler.add(job)
-        assert run_step(scheduler, pool).picking == [expected]
+    for group, expected in ((low, low), (same, low), (urgent, urgent)):
+        scheduler.add(group)
+        assert run_step(scheduler, pool).to_sample == [expected]
 
 
-def test_prefill_of_a_lower_priority_waits_for_an_urgent_job_and_decoding_goes_on():
-    scheduler = Scheduler(1000, Limits(step_tokens=50, step_tiles=2, contexts=8), Counters())
-    pool, decoding, urgent = {}, new_job([[1] * 10], 20, 0), new_job([[4] * 10], 3, 3, 1)
-    for job in (decoding, new_job([[2] * 200], 5, 1), new_job([[3] * 10], 5, 2)):
-        scheduler.add(job)
+def test_prefill_of_a_lower_priority_waits_for_an_urgent_group_and_decoding_goes_on():
+    scheduler = Scheduler(1000, Limits(step_tokens=50, step_tiles=2, sequences=8), Counters())
+    pool, decoding, urgent = {}, new_group([[1] * 10], 20, 0), new_group([[4] * 10], 3, 3, 1)
+    for group in (decoding, new_group([[2] * 200], 5, 1), new_group([[3] * 10], 5, 2)):
+        scheduler.add(group)
     assert run_step(scheduler, pool).tokens == 50
     scheduler.add(urgent)
     steps = [run_step(scheduler, pool) for _ in range(2)]
-    assert [(step.tokens, set(step.picking)) for step in steps] == [
+    assert [(step.tokens, set(step.to_sample)) for step in steps] == [
         (11, {decoding, urgent}),
         (2, {decoding, urgent}),
     ]

@@ -16,7 +16,7 @@ from tests.support.oracle import LlavaOracle
 from tests.support.runs import saved_run
 from tests.support.scoring import command
 from volcano_ray import Image, Replica
-from volcano_ray.engine.scheduling.plan import Patch
+from volcano_ray.engine.scheduling.plan import ImageRows
 from volcano_ray.models.families import family_of
 from volcano_ray.models.loading.checkpoint import open_checkpoint
 from volcano_ray.models.prompt import Tile
@@ -65,7 +65,7 @@ def marker_s_place(replica, size, corner):
     engine, features = replica.generator, []
     for picture in (plain, marked):
         tiles = [p for p in engine.family.lay_out(Image(encoded(picture))) if isinstance(p, Tile)]
-        patches = [Patch(n * tile.length, tile, 0, tile.length) for n, tile in enumerate(tiles)]
+        patches = [ImageRows(n * tile.length, tile, 0, tile.length) for n, tile in enumerate(tiles)]
         ids = np.zeros(sum(tile.length for tile in tiles), np.int32)
         embed = torch.inference_mode()(lambda r, i=ids, p=patches: features.append(r.embed(i, p)))
         asyncio.run(engine.when_idle(embed))

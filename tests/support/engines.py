@@ -1,6 +1,7 @@
 import asyncio
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,7 +24,7 @@ def small_engine(model, slots, step_tokens=1024, contexts=64, dtype="float32", p
     limits = Limits(
         step_tokens=step_tokens,
         step_tiles=2,
-        contexts=contexts,
+        sequences=contexts,
         draft_rows=4 if plans_ahead else 64,
         plans_ahead=plans_ahead,
     )
@@ -58,6 +59,29 @@ def complete_in_order(engine, *requests):
     return asyncio.run(together())
 
 
+def check_tree(tree, private_slots):
+    """Every slot is exactly one of: free, in the tree, or privately owned."""
+    nodes = list(tree.root.children.values())
+    for node in nodes:
+        nodes.extend(node.children.values())
+    owned = [tree._free[: tree._free_count], *private_slots, *(node.slots for node in nodes)]
+    assert np.array_equal(np.sort(np.concatenate(owned)), np.arange(tree.capacity))
+    idle = {node for node in nodes if node.holders == 0}
+    assert idle == set(tree._idle)
+    assert tree._idle_tokens == sum(len(node.keys) for node in idle)
+
+
+def check_scheduler(scheduler):
+    running = (sequence for group in scheduler.running for sequence in group.sequences)
+    check_tree(scheduler.tree, [each.slots[each.node.end : each.computed] for each in running])
+
+
+def slots_in_use(engine):
+    """Waits until the engine is idle, checks the pool's integrity, and counts held slots."""
+    asyncio.run(engine.when_idle(lambda _: check_scheduler(engine.core.scheduler)))
+    return engine.load()["kv_tokens_in_use"]
+
+
 def to_rounding(trace):
     """Equals any trace whose numbers are the same but for what the batch can change."""
     match trace:
@@ -80,7 +104,8 @@ class Recorder:
 
     def __call__(self, logits, steps):
         assert steps.tolist() == [len(self.steps)]
-        blended, notes = self.blend(logits, steps) if self.blend else (logits[0], None)
+        result = self.blend(logits, steps) if self.blend else logits[0]
+        blended, notes = result if isinstance(result, tuple) else (result, None)
         self.steps.append(blended[0].clone())
         return blended, notes
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from volcano_ray.core.errors import InputError
+from volcano_ray.core.stateless import is_stateless
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -18,18 +19,25 @@ Finish = Literal["stop", "length"]
 
 
 class Distortion(Protocol):
-    """Changes normalised pixels. Its `repr` joins the image's cache key: use a frozen dataclass."""
+    """Changes an image's normalised pixels, [tiles, 3, side, side], and keeps their shape.
+
+    Images with equal stateless distortions, such as frozen dataclasses, are encoded only once.
+    """
 
     def __call__(self, pixels: ndarray) -> ndarray: ...
 
 
 class Blend(Protocol):
-    """Merges the logits of a request's contexts. Equal blends are run as one batch."""
+    """Merges the logits of a request's contexts.
 
-    def __call__(self, logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Maps float32 [contexts, batch, vocabulary] to [batch, vocabulary] and a note per row.
+    Equal stateless blends, such as frozen dataclasses, are run as one batch. A closure or a mutable
+    object gets a batch of its own request alone, once for each step, so it can keep state.
+    """
 
-        `steps` has the number of tokens that each row has made so far.
+    def __call__(self, logits: Tensor, steps: Tensor) -> Tensor | tuple[Tensor, Tensor | None]:
+        """Maps float32 [contexts, batch, vocabulary] to [batch, vocabulary], and notes if any.
+
+        Notes are a number for each row. `steps` has how many tokens each row has made so far.
         """
 
 
@@ -39,11 +47,14 @@ class Image:
 
     data: bytes = field(repr=False, compare=False)
     name: str = field(default="(embedded)", compare=False)
-    distortion: Distortion | None = None
+    distortion: Distortion | None = field(default=None, compare=False)
     digest: str = field(init=False)
+    _variant: object = field(init=False, repr=False)  # stands for the distortion in comparisons
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "digest", hashlib.sha256(self.data).hexdigest())
+        is_shared = self.distortion is None or is_stateless(self.distortion)
+        object.__setattr__(self, "_variant", self.distortion if is_shared else object())
 
 
 @dataclass(frozen=True)

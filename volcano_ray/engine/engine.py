@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import os
 import threading
 import time
@@ -22,13 +23,11 @@ from volcano_ray.core.chat import (
     Token,
     before_stop,
 )
-from volcano_ray.core.errors import InputError, TooLong
-from volcano_ray.engine.loop import Core
-from volcano_ray.engine.model_runner import Runner
-from volcano_ray.engine.scheduling.continuations import Ids, Scored, branches, total
-from volcano_ray.engine.scheduling.job import Pick
+from volcano_ray.core.errors import TooLong
+from volcano_ray.engine.core import EngineCore
+from volcano_ray.engine.model_runner import ModelRunner
 from volcano_ray.engine.scheduling.scheduler import Limits
-from volcano_ray.engine.submissions import Order, Result, Work
+from volcano_ray.engine.scheduling.sequence import Rank, SampledToken, SequenceGroup
 from volcano_ray.models.families.base import Family
 from volcano_ray.models.prompt import Piece, Prompt
 
@@ -40,87 +39,80 @@ _ONE_STEP = Sampling(max_new_tokens=1, ignore_eos=True, logprobs=0)
 class Engine:
     """A Generator that may be shared between threads and event loops."""
 
-    def __init__(self, family: Family, runner: Runner, limits: Limits, thread: Executor) -> None:
+    def __init__(
+        self, family: Family, runner: ModelRunner, limits: Limits, thread: Executor
+    ) -> None:
         self.family = family
-        self.core = Core(family, runner, limits, thread)
+        self.core = EngineCore(family, runner, limits, thread)
         self.counters = runner.counters
-        self._thread = thread
+        self._thread, self._serials = thread, itertools.count()
         self._decoders = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 2)), "images")
         self._lock = threading.Lock()  # guards the next two
-        self._layouts: WeakKeyDictionary[Image, Future[Sequence[Piece] | None]]
-        self._layouts = WeakKeyDictionary()
+        self._layouts = WeakKeyDictionary[Image, Future[Sequence[Piece] | None]]()
         self._recent: deque[Image] = deque(maxlen=_RECENT_IMAGES)
 
     async def generate(self, request: Request) -> Completion:
-        if not request.contexts or (len(request.contexts) > 1 and request.blend is None):
-            raise InputError("a request needs one context, or several and a blend")
-        if request.sampling.max_new_tokens < 1:
-            raise InputError("max_new_tokens must be at least 1")
         asked_at = time.monotonic() if request.asked_at is None else request.asked_at
         prompts = [await self.prompt(context) for context in request.contexts]
+        rank = Rank(-request.priority, asked_at, next(self._serials))
         room = self.family.shape.context - max(len(prompt.keys) for prompt in prompts)
         if request.continuations:
-            return await self._score(request, prompts, asked_at, room)
+            return await self._score(request, prompts, rank, room)
         sampling = replace(
             request.sampling,
             max_new_tokens=min(request.sampling.max_new_tokens, room),
             stop=(*request.sampling.stop, *self.family.stops),
         )
-        work = Work(tuple(p.keys for p in prompts), sampling, request.blend, request.priority)
-        on_pick = request.on_token and self._streamer(request.on_token)
-        picks, finish = await self._result(Order(work, prompts, asked_at, on_pick))
+        tokens, finish = await self.core.generate(
+            SequenceGroup(prompts, sampling, request.blend, rank),
+            request.on_token and self._streamer(request.on_token),
+        )
         with_tokens = request.with_tokens or sampling.logprobs is not None
-        text = self.family.codec.decode([pick.id for pick in picks])
+        text = self.family.codec.decode([token.id for token in tokens])
         if finish == "stop":
             text = before_stop(text.lstrip(), sampling.stop)
         return Completion(
             text=text.strip(),
             finish=finish,
             prompt_tokens=sum(len(prompt.keys) for prompt in prompts),
-            new_tokens=len(picks),
-            tokens=tuple(map(self._token_reader(), picks)) if with_tokens else (),
+            new_tokens=len(tokens),
+            tokens=tuple(map(self._detokenizer(), tokens)) if with_tokens else (),
         )
 
     async def _score(
-        self, request: Request, prompts: list[Prompt], asked_at: float, room: int
+        self, request: Request, prompts: list[Prompt], rank: Rank, room: int
     ) -> Completion:
-        if not all(request.continuations):
-            raise InputError("a continuation to score cannot be empty")
+        """Runs one step after each distinct prefix of the continuations, all together."""
         continuations = [tuple(self.family.answer_ids(text)) for text in request.continuations]
         if (excess := max(map(len, continuations)) - room) > 0:
             context = self.family.shape.context
             raise _too_long(f"{context + excess:,} tokens with its continuation", context)
+        next_ids: dict[tuple[int, ...], dict[int, None]] = {}  # by prefix
+        for ids in continuations:
+            for at, token in enumerate(ids):
+                next_ids.setdefault(ids[:at], {})[token] = None
 
-        async def after(prefix: Ids, scored: Ids) -> dict[int, float]:
+        async def logprobs_after(prefix: tuple[int, ...]) -> dict[int, float]:
             longer = [replace(prompt, keys=prompt.keys + prefix) for prompt in prompts]
-            keys = tuple(prompt.keys for prompt in longer)
-            work = Work(
-                keys, _ONE_STEP, request.blend, request.priority, Scored(scored, len(prefix))
-            )
-            (pick,), _ = await self._result(Order(work, longer, asked_at, None))
-            return dict(pick.alternatives)
+            own_rank, ids = rank._replace(serial=next(self._serials)), tuple(next_ids[prefix])
+            group = SequenceGroup(longer, _ONE_STEP, request.blend, own_rank, ids, len(prefix))
+            return dict((await self.core.generate(group)).tokens[0].alternatives)
 
-        asked = branches(continuations)
-        found = await asyncio.gather(*map(after, asked, asked.values()))
-        logprobs = dict(zip(asked, found, strict=True))
+        found = await asyncio.gather(*map(logprobs_after, next_ids))
+        logprobs = dict(zip(next_ids, found, strict=True))
         return Completion(
             text="",
             finish="stop",
-            prompt_tokens=sum(len(prompt.keys) + len(asked) - 1 for prompt in prompts),
+            prompt_tokens=sum(len(prompt.keys) + len(next_ids) - 1 for prompt in prompts),
             new_tokens=0,
-            scores=tuple(total(ids, logprobs) for ids in continuations),
+            scores=tuple(
+                sum(logprobs[ids[:at]][token] for at, token in enumerate(ids))
+                for ids in continuations
+            ),
         )
 
-    async def _result(self, order: Order) -> Result:
-        self.core.submit(order)
-        try:
-            return await order.result
-        except asyncio.CancelledError:
-            self.core.cancel(order)
-            raise
-
     async def prompt(self, chat: Conversation) -> Prompt:
-        """The positions that the model is given. A prompt is refused, and never cut, to fit."""
+        """Tokenises a conversation. One that is too long is refused, and never cut."""
         context = self.family.shape.context
         characters = len(chat.system or "") + sum(len(turn.text) for turn in chat.turns)
         if characters > context * _MOST_CHARACTERS_PER_TOKEN:  # too long even to tokenise
@@ -133,16 +125,16 @@ class Engine:
 
     def clear_caches(self) -> None:
         """Waits until the engine is idle, then forgets every image, prefix and result."""
-        self._thread.submit(self.core.forget).result()
+        self._thread.submit(self.core.clear_caches).result()
         with self._lock:
             self._layouts.clear()
 
-    async def when_idle(self, work: Callable[[Runner], None]) -> None:
+    async def when_idle(self, work: Callable[[ModelRunner], None]) -> None:
         """Runs other work on the model, on the engine's thread."""
         await asyncio.wrap_future(self._thread.submit(work, self.core.runner))
 
     def load(self) -> dict[str, int]:
-        """Does not wait for the engine, so the figures may be a step apart."""
+        """Queue lengths and KV use. Does not wait for the engine, so they may be a step apart."""
         scheduler = self.core.scheduler
         return {
             "waiting_requests": len(scheduler.waiting),
@@ -151,16 +143,8 @@ class Engine:
             "kv_tokens": scheduler.tree.capacity,
         }
 
-    def slots_in_use(self) -> int:
-        """Waits until the engine is idle, checks the pool's integrity, and counts held slots."""
-
-        def count() -> int:
-            self.core.scheduler.check()
-            return self.core.scheduler.tree.capacity - self.core.scheduler.tree.available
-
-        return self._thread.submit(count).result()
-
     async def layout(self, image: Image) -> Sequence[Piece]:
+        """An image's tiles and the tokens around them. Each image is decoded once, in a thread."""
         with self._lock:
             if (pending := self._layouts.get(image)) is None:
                 pending = self._layouts[image] = self._decoders.submit(self._try_layout, image)
@@ -175,16 +159,18 @@ class Engine:
             return self.family.lay_out(image)
         return None
 
-    def _token_reader(self) -> Callable[[Pick], Token]:
+    def _detokenizer(self) -> Callable[[SampledToken], Token]:
+        """Adds the text to each token of one completion, in order."""
         text_of = self.family.codec.stream()
-        return lambda pick: Token(pick.id, text_of(pick.id), *pick[1:])
+        return lambda token: Token(token.id, text_of(token.id), *token[1:])
 
-    def _streamer(self, on_token: Callable[[Token], None]) -> Callable[[Pick], None]:
-        loop, read = asyncio.get_running_loop(), self._token_reader()
+    def _streamer(self, on_token: Callable[[Token], None]) -> Callable[[SampledToken], None]:
+        """Passes tokens from the engine's thread to the caller's event loop."""
+        loop, with_text = asyncio.get_running_loop(), self._detokenizer()
 
-        def send(pick: Pick) -> None:
+        def send(token: SampledToken) -> None:
             with suppress(RuntimeError):  # the caller's loop has closed
-                loop.call_soon_threadsafe(lambda: on_token(read(pick)))
+                loop.call_soon_threadsafe(lambda: on_token(with_text(token)))
 
         return send
 

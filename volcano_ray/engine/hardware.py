@@ -25,7 +25,7 @@ _MOST_POOL_TOKENS = 2**21
 TORCH_LIMITS = Limits(
     step_tokens=1024,
     step_tiles=2,
-    contexts=256,
+    sequences=256,
     draft_rows=64,
     yielding_tokens=256,
     yielding_every=64,
@@ -33,7 +33,7 @@ TORCH_LIMITS = Limits(
 TRITON_LIMITS = Limits(
     step_tokens=4096,
     step_tiles=16,
-    contexts=512,
+    sequences=512,
     draft_rows=128,
     yielding_tokens=512,
     plans_ahead=True,
@@ -131,6 +131,6 @@ def pool_tokens(
         size: float = asked
     elif device.type == "cuda":
         size = free * _GPU_POOL_SHARE
-    else:  # room for RVD's three contexts at full length, and never most of the machine
+    else:  # room for RVD's three sequences at full length, and never most of the machine
         size = min(max(_CPU_POOL_BYTES, 3 * shape.context * per_token), free / 2)
     return min(int(size) // per_token, _MOST_POOL_TOKENS)

@@ -10,12 +10,13 @@ from dataclasses import replace
 import torch
 
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.engine import hardware, self_check
+from volcano_ray.engine import hardware
 from volcano_ray.engine.engine import Engine
+from volcano_ray.engine.kernels import self_check
 from volcano_ray.engine.kernels.cpu.torch_kernels import TorchKernels
 from volcano_ray.engine.layers import tower
 from volcano_ray.engine.layers.decoder import Decoder
-from volcano_ray.engine.model_runner import Runner
+from volcano_ray.engine.model_runner import ModelRunner
 from volcano_ray.engine.scheduling.scheduler import Limits
 from volcano_ray.models.families import family_of
 from volcano_ray.models.families.base import Family
@@ -65,7 +66,7 @@ def _load(
     settings: ModelSettings,
     device: torch.device,
     use_triton: bool,
-) -> Runner:
+) -> ModelRunner:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     if device.type == "cuda":
@@ -89,7 +90,7 @@ def _load(
     if device.type == "cpu":
         hardware.keep_freed_memory()
     capacity = hardware.pool_tokens(settings.kv_bytes, shape, dtype, device)
-    runner = Runner(decoder, vision, capacity, hardware.VISION_BATCH[device.type])
+    runner = ModelRunner(decoder, vision, capacity, hardware.VISION_BATCH[device.type])
     if triton:
         from volcano_ray.engine.kernels.cuda.graphs import StepGraphs
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from volcano_ray.engine.layers.rotary import rotations
-from volcano_ray.engine.model_runner import Runner
-from volcano_ray.engine.scheduling.plan import Patch
+from volcano_ray.engine.model_runner import ModelRunner
+from volcano_ray.engine.scheduling.plan import ImageRows
 from volcano_ray.models.prompt import Prompt
 
 
 @torch.inference_mode()
 def probe_attention(
-    runner: Runner, prompt: Prompt, answer: Sequence[int], take: Callable[[Tensor], None]
+    runner: ModelRunner, prompt: Prompt, answer: Sequence[int], take: Callable[[Tensor], None]
 ) -> None:
     """Gives `take` [heads, answer tokens, positions], from where each token was predicted.
 
@@ -25,7 +25,7 @@ def probe_attention(
     """
     shape, device = runner.decoder.shape, runner.pool.device
     ids = np.array([max(key, 0) for key in (*prompt.keys, *answer[:-1])], np.int32)
-    patches = [Patch(row, tile, 0, tile.length) for row, tile in prompt.tiles]
+    image_rows = [ImageRows(row, tile, 0, tile.length) for row, tile in prompt.tiles]
     turns = torch.view_as_complex(rotations(shape, device))[: len(ids), None]
     positions = torch.arange(len(ids), device=device)
     later = positions > positions[-len(answer) :, None]
@@ -41,4 +41,4 @@ def probe_attention(
         mixed = functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)
         return mixed[0].transpose(0, 1).reshape(len(ids), -1).to(qkv.dtype)
 
-    runner.decoder.forward(runner.embed(ids, patches), runner.decoder.new_pool(0), attend)
+    runner.decoder.forward(runner.embed(ids, image_rows), runner.decoder.new_pool(0), attend)

@@ -13,8 +13,8 @@ from transformers import LlamaModel
 from transformers.initialization import no_init_weights
 
 from volcano_ray.engine.hardware import VISION_BATCH
+from volcano_ray.engine.layers.tile_cache import TileCache
 from volcano_ray.engine.layers.tower import speed_up
-from volcano_ray.engine.tile_cache import TileCache
 from volcano_ray.models.families.base import Family, Vision
 from volcano_ray.models.loading.weights import Weights
 from volcano_ray.train.packing import Pack

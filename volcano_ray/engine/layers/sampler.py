@@ -1,106 +1,139 @@
-"""Blends each job's logits and picks its next token, on the device that holds them.
+"""Blends each group's logits and samples its next token, on the device that holds them.
 
-Nothing waits for the device until the picks are read.
+Nothing waits for the device until the tokens are read.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from itertools import islice
+from collections.abc import Callable
+from itertools import accumulate, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from volcano_ray.core.chat import Blend
-from volcano_ray.engine.scheduling.job import Job, Pick
-from volcano_ray.engine.transfer import to_device, to_list_later
+from volcano_ray.engine.kernels.transfer import to_device, to_list_later
+from volcano_ray.engine.scheduling.sequence import SampledToken, SequenceGroup
 
 _LEAST_TEMPERATURE = 1e-6  # dividing by less would overflow
-_OVERFLOW = "the model's logits are not finite; in float16, try --dtype bfloat16 or float32"
+_NOT_FINITE = (
+    "the logits are not finite. In float16, try --dtype bfloat16 or float32; a blend must give no "
+    "NaN or +inf, and leave a token above -inf"
+)
 
-type ReadPicks = Callable[[], list[Pick | Exception]]
+type ReadTokens = Callable[[], list[SampledToken | BaseException]]
 type _Logprobs = tuple[float, tuple[tuple[int, float], ...]]  # a token's own, and its alternatives
 
 
-def pick_tokens(logits: Tensor, jobs: Sequence[Job]) -> tuple[Tensor, ReadPicks]:
-    """Gives each job's token on the device, and a function that reads the picks.
+def sample_tokens(logits: Tensor, groups: list[SequenceGroup]) -> tuple[Tensor, ReadTokens]:
+    """Gives each group's token id on the device, and a function that waits for the tokens.
 
-    `logits` has a row for each context of each job. A blend that raises fails only its jobs.
+    `logits` has a row for each sequence of each group. A group whose blend fails gets the
+    exception in place of its token.
     """
-    alike: dict[tuple[Blend | None, int], list[tuple[int, int]]] = defaultdict(list)
-    row = 0
-    for index, job in enumerate(jobs):
-        alike[job.blend, len(job.contexts)].append((index, row))
-        row += len(job.contexts)
-    ids = logits.new_zeros(len(jobs), dtype=torch.int64)
-    picks: dict[int, Pick | Exception] = {}
-    readers: dict[tuple[int, ...], ReadPicks] = {}
-    for (blend, contexts), members in alike.items():
-        indices, first_rows = zip(*members, strict=True)
-        if len(alike) == 1:
-            by_context = logits.view(len(jobs), contexts, -1).transpose(0, 1)
-        else:
-            by_context = logits[to_device(np.arange(contexts)[:, None] + first_rows, logits.device)]
-        blended, notes = by_context[0], None
+    by_blend: dict[tuple[object, int], list[int]] = defaultdict(list)
+    for index, group in enumerate(groups):
+        by_blend[group if group.has_state else group.blend, len(group.sequences)].append(index)
+    first_rows = np.array([0, *accumulate(len(group.sequences) for group in groups)])
+    ids = logits.new_zeros(len(groups), dtype=torch.int64)
+    tokens: dict[int, SampledToken | BaseException] = {}
+    readers: list[tuple[list[int], ReadTokens]] = []
+    for batch in (batches := list(by_blend.values())):
+        members, own = [groups[index] for index in batch], logits
+        if members[0].blend is not None or len(batch) < len(logits):
+            # A copy: a blend may write to its input, and then fail and be tried again.
+            rows = np.arange(len(members[0].sequences))[:, None] + first_rows[batch]
+            own = logits.index_select(0, to_device(rows.ravel(), logits.device))
         try:
-            if blend:
-                steps = to_device([jobs[index].step for index in indices], logits.device)
-                blended, notes = blend(by_context.float(), steps)
-        except Exception as error:
-            picks |= dict.fromkeys(indices, error)
+            blended, notes = _blend(own, members)
+        except BaseException as error:  # even sys.exit(): it is the caller's, and not this thread's
+            if len(batch) == 1:
+                tokens[batch[0]] = error
+            else:  # find out whose fault it is
+                batches += ([index] for index in batch)
         else:
-            picked, readers[indices] = _pick(blended, notes, [jobs[i] for i in indices])
-            ids[to_device(indices, ids.device)] = picked.to(ids.device)
+            ids[to_device(batch, ids.device)], reader = _sample(blended, notes, members)
+            readers.append((batch, reader))
 
-    def read() -> list[Pick | Exception]:
-        for indices, reader in readers.items():
-            picks.update(zip(indices, reader(), strict=True))
-        return [picks[index] for index in range(len(jobs))]
+    def read() -> list[SampledToken | BaseException]:
+        for batch, reader in readers:
+            tokens.update(zip(batch, reader(), strict=True))
+        return [tokens[index] for index in range(len(groups))]
 
     return ids, read
 
 
-def _pick(logits: Tensor, notes: Tensor | None, jobs: list[Job]) -> tuple[Tensor, ReadPicks]:
+def _blend(logits: Tensor, groups: list[SequenceGroup]) -> tuple[Tensor, Tensor | None]:
+    """Runs the groups' common blend on [contexts * groups, vocabulary], and checks its result."""
+    if (blend := groups[0].blend) is None:
+        return logits[: len(groups)], None
+    shape = len(groups), logits.shape[1]
+    steps = to_device([group.step for group in groups], logits.device)
+    result = blend(logits.float().view(-1, *shape), steps)
+    blended, notes = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if not (isinstance(blended, Tensor) and blended.is_floating_point() and blended.shape == shape):
+        raise TypeError(
+            f"the blend {blend!r} must return float logits of shape [batch, vocabulary] = "
+            f"{list(shape)}, alone or with notes, not {_describe(blended)}"
+        )
+    if notes is not None and not (isinstance(notes, Tensor) and notes.shape == shape[:1]):
+        raise TypeError(
+            f"the notes of the blend {blend!r} must be None or a tensor of shape [batch] = "
+            f"[{len(groups)}], not {_describe(notes)}"
+        )
+    return blended.to(logits.device), notes
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {list(value.shape)}"
+    return type(value).__name__
+
+
+def _sample(
+    logits: Tensor, notes: Tensor | None, groups: list[SequenceGroup]
+) -> tuple[Tensor, ReadTokens]:
     # NumPy's argmax is vectorised and torch's, on the CPU, is not.
     ids = (
         torch.from_numpy(logits.float().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
     )
     finite = logits.gather(1, ids[:, None]).isfinite().flatten()  # a NaN counts as the largest
-    if drawing := [row for row, job in enumerate(jobs) if job.draws]:
+    if drawing := [row for row, group in enumerate(groups) if group.rng]:
         at = to_device(drawing, logits.device)
-        ids[at] = _draw(logits[at].float(), [jobs[row] for row in drawing])
+        ids[at] = _draw(logits[at].float(), [groups[row] for row in drawing])
     read_ids = to_list_later(ids.where(finite, -1))
-    read_notes = to_list_later(notes) if notes is not None else lambda: [None] * len(jobs)
+    read_notes = to_list_later(notes) if notes is not None else lambda: [None] * len(groups)
     read_logprobs: Callable[[], list[_Logprobs]] = list
-    if rows := [row for row, job in enumerate(jobs) if job.sampling.logprobs is not None]:
+    if rows := [row for row, group in enumerate(groups) if group.sampling.logprobs is not None]:
         at = to_device(rows, logits.device)
-        read_logprobs = _logprobs(logits[at].float(), ids[at], [jobs[row] for row in rows])
+        read_logprobs = _logprobs(logits[at].float(), ids[at], [groups[row] for row in rows])
 
-    def read() -> list[Pick | Exception]:
-        picks = [Pick(*each) for each in zip(read_ids(), read_notes(), strict=True)]
+    def read() -> list[SampledToken | BaseException]:
+        tokens = [SampledToken(*each) for each in zip(read_ids(), read_notes(), strict=True)]
         for row, (logprob, alternatives) in zip(rows, read_logprobs(), strict=True):
-            picks[row] = picks[row]._replace(logprob=logprob, alternatives=alternatives)
-        return [pick if pick.id >= 0 else FloatingPointError(_OVERFLOW) for pick in picks]
+            tokens[row] = tokens[row]._replace(logprob=logprob, alternatives=alternatives)
+        return [token if token.id >= 0 else FloatingPointError(_NOT_FINITE) for token in tokens]
 
     return ids, read
 
 
-def _logprobs(logits: Tensor, ids: Tensor, jobs: list[Job]) -> Callable[[], list[_Logprobs]]:
-    """A row's alternatives are the tokens that its job scores, or else the likeliest."""
+def _logprobs(
+    logits: Tensor, ids: Tensor, groups: list[SequenceGroup]
+) -> Callable[[], list[_Logprobs]]:
+    """Each token's log-probability, with those of the scored ids, or else of the likeliest."""
     logprobs = logits.log_softmax(-1)
-    top = logprobs.topk(max(job.sampling.logprobs or 0 for job in jobs))
-    pairs = [(row, id) for row, job in enumerate(jobs) for id in job.scored.ids]
+    top = logprobs.topk(max(group.sampling.logprobs or 0 for group in groups))
+    pairs = [(row, id) for row, group in enumerate(groups) for id in group.scored_ids]
     scored = to_device(np.array(pairs, np.int64).reshape(-1, 2), logits.device)
     read_scores = to_list_later(logprobs[scored[:, 0], scored[:, 1]])
     readers = list(map(to_list_later, (logprobs.gather(1, ids[:, None]), top.indices, top.values)))
 
     def read() -> list[_Logprobs]:
         scores, found = iter(read_scores()), []
-        for job, (own,), *likeliest in zip(jobs, *(each() for each in readers), strict=True):
-            alternatives = tuple(zip(job.scored.ids, scores, strict=False)) or tuple(
-                islice(zip(*likeliest, strict=True), job.sampling.logprobs)
+        for group, (own,), *likeliest in zip(groups, *(each() for each in readers), strict=True):
+            alternatives = tuple(zip(group.scored_ids, scores, strict=False)) or tuple(
+                islice(zip(*likeliest, strict=True), group.sampling.logprobs)
             )
             found.append((own, alternatives))
         return found
@@ -108,16 +141,16 @@ def _logprobs(logits: Tensor, ids: Tensor, jobs: list[Job]) -> Callable[[], list
     return read
 
 
-def _draw(logits: Tensor, jobs: list[Job]) -> Tensor:
-    """Inverts each row's distribution at the job's own random number, so batches do not matter."""
+def _draw(logits: Tensor, groups: list[SequenceGroup]) -> Tensor:
+    """Samples each row with its group's own random number, so that batches do not matter."""
     settings = [
-        (max(job.sampling.temperature, _LEAST_TEMPERATURE), job.sampling.top_p, job.draws.random())
-        for job in jobs
-        if job.draws
+        (max(g.sampling.temperature, _LEAST_TEMPERATURE), g.sampling.top_p, g.rng.random())
+        for g in groups
+        if g.rng
     ]
     temperature, top_p, drawn = to_device(settings, logits.device).float().T[:, :, None]
     probabilities = (logits / temperature).softmax(-1)
-    if any(job.sampling.top_p < 1 for job in jobs):
+    if any(group.sampling.top_p < 1 for group in groups):
         descending = probabilities.sort(descending=True).values
         before = descending.cumsum(-1) - descending
         last_kept = ((before < top_p) | (top_p >= 1)).sum(-1, keepdim=True).clamp(min=1) - 1

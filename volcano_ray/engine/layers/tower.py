@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from volcano_ray.engine.kernels import Linear
-from volcano_ray.engine.kernels.cpu.softmax import VALUES_AT_ONCE, in_range, score, weigh
+from volcano_ray.engine.kernels.cpu.softmax import VALUES_AT_ONCE, exponentiate, in_range, score
 from volcano_ray.engine.layers.linear import is_onednn_bfloat16, onednn_linear, packed_linear
 
 _SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -55,7 +55,7 @@ def _by_products(*qkv: Tensor) -> Tensor | None:
     for start in range(0, len(q), at_once):
         heads = slice(start, start + at_once)
         scores = score(q[heads], k[heads].mT, buffer[: len(q) - start])
-        torch.bmm(weigh(scores, totals[heads]), v[heads], out=sums[heads])
+        torch.bmm(exponentiate(scores, totals[heads]), v[heads], out=sums[heads])
     return sums.div_(totals).view(qkv[0].shape) if in_range(totals) else None
 
 

@@ -1,1 +1,1 @@
-"""Decides what runs in each step: jobs, the prefix tree and the batch plan."""
+"""Decides what runs in each step: sequence groups, the prefix tree and the batch plan."""

@@ -1,4 +1,4 @@
-"""Guesses a greedy job's next tokens from its own text, for a step to verify in spare rows.
+"""Speculative decoding by prompt lookup: guesses a greedy sequence's next tokens from its text.
 
 Critiques and revisions copy much of their prompt. A wrong guess costs a row and changes nothing.
 """

@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from volcano_ray.engine.scheduling.job import Chunk
 from volcano_ray.engine.scheduling.prefix_tree import Node
 from volcano_ray.engine.scheduling.scheduler import Step
+from volcano_ray.engine.scheduling.sequence import Chunk
 from volcano_ray.models.prompt import Tile
 
 _LEAST_SAVED_READS = 48  # below this, a shared block costs more than it saves
 
 
-class Patch(NamedTuple):
+class ImageRows(NamedTuple):
     """Rows `row:row + length` take a tile's features from `offset` on."""
 
     row: int
@@ -31,64 +31,73 @@ class Patch(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A block is (first row, rows, first key, keys), where keys index `key_slots`."""
+    """One step as flat arrays: the kernels' input, known elsewhere as attention metadata.
 
-    ids: np.ndarray  # [rows]; 0 under a patch, and negative for a pick of the step before
+    A block is (first row, rows, first key, keys), where keys index `key_slots`.
+    """
+
+    ids: np.ndarray  # [rows]; 0 under an image, and negative for a token of the step before
     positions: np.ndarray  # [rows]
     slots: np.ndarray  # [rows], where each row's key and value go
-    patches: list[Patch]
+    image_rows: list[ImageRows]
     key_slots: np.ndarray
     shared: np.ndarray  # [blocks, 4]; every row sees every key
     own: np.ndarray  # [blocks, 4]; the last row sees every key, the one before it one fewer
     shared_rows: int  # the leading rows, which have a shared block
-    logit_rows: np.ndarray  # by the step's picks, then by context
+    logit_rows: np.ndarray  # by the step's groups, then by sequence
 
 
 def plan(step: Step) -> Plan:
     ids: list[int] = []
     positions: list[int] = []
-    slots, key_slots, shared, own, patches, logit_rows = [], [], [], [], [], {}
+    slots, key_slots, shared, own, image_rows, logit_rows = [], [], [], [], [], {}
     key_count = shared_rows = 0
-    for prefix, members in _group(step.chunks):
+    for prefix, members in _by_shared_prefix(step.chunks):
         if prefix:
-            rows = sum(chunk.stop - chunk.start + len(chunk.context.draft) for chunk in members)
+            rows = sum(chunk.stop - chunk.start + len(chunk.sequence.draft) for chunk in members)
             shared.append((len(ids), rows, key_count, prefix))
-            key_slots.append(members[0].context.slots[:prefix])
+            key_slots.append(members[0].sequence.slots[:prefix])
             key_count += prefix
             shared_rows += rows
-        for context, start, stop, _ in members:
+        for sequence, start, stop, _ in members:
             row = len(ids)
-            ids += context.keys[start:stop]
-            logit_rows[context] = range(len(ids) - 1, len(ids) + len(context.draft))
-            ids += context.draft
-            stop += len(context.draft)
+            ids += sequence.keys[start:stop]
+            logit_rows[sequence] = range(len(ids) - 1, len(ids) + len(sequence.draft))
+            ids += sequence.draft
+            stop += len(sequence.draft)
             own.append((row, stop - start, key_count, stop - prefix))
-            key_slots.append(context.slots[prefix:stop])
+            key_slots.append(sequence.slots[prefix:stop])
             key_count += stop - prefix
-            slots.append(context.slots[start:stop])
+            slots.append(sequence.slots[start:stop])
             positions += range(start, stop)
-            for position, tile in context.tiles:
+            for position, tile in sequence.tiles:
                 if start < position + tile.length and position < stop:
                     first, end = max(start, position), min(stop, position + tile.length)
-                    patches.append(Patch(row + first - start, tile, first - position, end - first))
+                    image_rows.append(
+                        ImageRows(row + first - start, tile, first - position, end - first)
+                    )
                     ids[row + first - start : row + end - start] = [0] * (end - first)
     return Plan(
         ids=np.array(ids, np.int32),
         positions=np.array(positions, np.int32),
         slots=np.concatenate(slots),
-        patches=patches,
+        image_rows=image_rows,
         key_slots=np.concatenate(key_slots),
         shared=np.array(shared, np.int32).reshape(-1, 4),
         own=np.array(own, np.int32),
         shared_rows=shared_rows,
         logit_rows=np.array(
-            [row for job in step.picking for c in job.contexts for row in logit_rows[c]], np.int64
+            [row for group in step.to_sample for c in group.sequences for row in logit_rows[c]],
+            np.int64,
         ),
     )
 
 
-def _group(chunks: list[Chunk]) -> list[tuple[int, list[Chunk]]]:
-    """Cuts the tree where that saves the most reads. Chunks that share nothing come last."""
+def _by_shared_prefix(chunks: list[Chunk]) -> list[tuple[int, list[Chunk]]]:
+    """Sorts chunks under the prefixes that save the most reads, each given with its length.
+
+    Chunks that share nothing come last.
+    """
     members: dict[Node, list[Chunk]] = defaultdict(list)
     for chunk in chunks:
         members[chunk.prefix].append(chunk)
@@ -108,5 +117,5 @@ def _group(chunks: list[Chunk]) -> list[tuple[int, list[Chunk]]]:
             members[node.parent] += members[node]
             saved[node.parent] += saved[node]
             groups[node.parent] += groups[node]
-    grouped = {chunk.context for _, group in groups[node] for chunk in group}  # `node` is the root
-    return [*groups[node], (0, [chunk for chunk in chunks if chunk.context not in grouped])]
+    grouped = {chunk.sequence for _, some in groups[node] for chunk in some}  # `node` is the root
+    return [*groups[node], (0, [chunk for chunk in chunks if chunk.sequence not in grouped])]

@@ -1,4 +1,4 @@
-"""Which slots of the KV pool hold which token prefixes.
+"""The radix tree that says which slots of the KV pool hold which token prefixes.
 
 A holder keeps one node, and with it the whole path from the root. Nodes that nobody holds stay as
 a cache until their slots are needed. Only the engine's thread may call the tree.
@@ -28,7 +28,7 @@ class PrefixTree:
         self.capacity = capacity
         self.root = Node([], np.empty(0, np.int32), 0, None)
         self.evicted_tokens = 0
-        # A stack, so that a small job touches little of the pool's memory.
+        # A stack, so that a small run touches little of the pool's memory.
         self._free = np.arange(capacity, dtype=np.int32)[::-1].copy()
         self._free_count = capacity
         # Oldest first. A child is released before its parent, so the oldest is always a leaf.
@@ -81,18 +81,6 @@ class PrefixTree:
                 self._idle[node] = None
                 self._idle_tokens += len(node.keys)
             node = node.parent
-
-    def check(self, private_slots: list[np.ndarray]) -> None:
-        """Raises unless every slot is exactly one of: free, in the tree, or privately owned."""
-        nodes = list(self.root.children.values())
-        for node in nodes:
-            nodes.extend(node.children.values())
-        owned = [self._free[: self._free_count], *private_slots, *(n.slots for n in nodes)]
-        if not np.array_equal(np.sort(np.concatenate(owned)), np.arange(self.capacity)):
-            raise AssertionError("a KV slot is leaked or owned twice")
-        idle = {node for node in nodes if node.holders == 0}
-        if idle != set(self._idle) or self._idle_tokens != sum(len(n.keys) for n in idle):
-            raise AssertionError("the eviction list disagrees with the tree")
 
     def _matches(self, node: Node, keys: list[int], stop: int) -> Iterator[tuple[Node, int]]:
         while node.end < stop and (child := node.children.get(keys[node.end])):

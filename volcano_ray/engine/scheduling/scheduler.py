@@ -2,7 +2,7 @@
 
 Prompt tokens enter the tree when they are scheduled, before they are computed. Each layer stores
 all of a step's keys and values before it attends, so requests that arrive together share their
-prefix within one step. Jobs may be added or removed only between steps.
+prefix within one step. Groups may be added or removed only between steps.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ import heapq
 from dataclasses import dataclass, field
 
 from volcano_ray.engine.counters import Counters
-from volcano_ray.engine.scheduling.job import Chunk, Context, Job
 from volcano_ray.engine.scheduling.prefix_tree import PrefixTree
+from volcano_ray.engine.scheduling.sequence import Chunk, Sequence, SequenceGroup
 
-_DECODE_HEADROOM = 32  # slots promised to each context at admission; preemption covers the rest
+_DECODE_HEADROOM = 32  # slots promised to each sequence at admission; preemption covers the rest
 # A new prefix may not take this last share of the pool. Otherwise it would evict the prefix of a
 # question that is between two of its stages.
 _KEPT_FOR_FOLLOW_UPS = 0.2
@@ -22,11 +22,13 @@ _KEPT_FOR_FOLLOW_UPS = 0.2
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
+    """The most that one step may hold."""
+
     step_tokens: int
     step_tiles: int
-    contexts: int
+    sequences: int
     draft_rows: int = 0  # a smaller step waits on memory, so guesses fill it at little cost
-    # Beside an urgent job, others may prefill up to this size of step, in one of so many steps.
+    # Beside an urgent group, others may prefill up to this size of step, in one of so many steps.
     yielding_tokens: int = 0
     yielding_every: int = 1
     plans_ahead: bool = False  # schedules a step while the device runs the one before it
@@ -34,27 +36,35 @@ class Limits:
 
 @dataclass
 class Step:
+    """What the scheduler has chosen for one forward pass."""
+
     chunks: list[Chunk] = field(default_factory=list)
-    picking: list[Job] = field(default_factory=list)  # their last tokens are in this step
-    too_large: list[Job] = field(default_factory=list)  # dropped: they cannot fit even alone
+    to_sample: list[SequenceGroup] = field(
+        default_factory=list
+    )  # their last tokens are in this step
+    too_large: list[SequenceGroup] = field(
+        default_factory=list
+    )  # dropped: they cannot fit even alone
     tokens: int = 0
     tiles: int = 0
-    minus_priority: int = 0  # of the most urgent job, running or waiting
+    minus_priority: int = 0  # of the most urgent group, running or waiting
 
     @property
-    def picks(self) -> list[Job]:
-        """The job behind each pick: one, and one more after each guessed token."""
-        return [job for job in self.picking for _ in range(1 + len(job.contexts[0].draft))]
+    def sampled_rows(self) -> list[SequenceGroup]:
+        """The group of each token to sample: one each, and one more after each draft token."""
+        return [group for group in self.to_sample for _ in range(1 + len(group.sequences[0].draft))]
 
 
 class Scheduler:
     def __init__(self, capacity: int, limits: Limits, counters: Counters) -> None:
         self.tree = PrefixTree(capacity)
-        self.running: dict[Job, None] = {}
+        self.running: dict[SequenceGroup, None] = {}
         self._limits = limits
         self._counters = counters
-        self.waiting: set[Job] = set()
-        self._queue: list[Job] = []  # a heap, which keeps cancelled jobs until they surface
+        self.waiting: set[SequenceGroup] = set()
+        self._queue: list[
+            SequenceGroup
+        ] = []  # a heap, which keeps cancelled groups until they surface
 
     @property
     def busy(self) -> bool:
@@ -65,20 +75,20 @@ class Scheduler:
         """For how many full steps a released prefix is safe from eviction by new ones."""
         return int(self.tree.capacity * _KEPT_FOR_FOLLOW_UPS) // self._limits.step_tokens
 
-    def add(self, job: Job) -> None:
-        self.waiting.add(job)
-        heapq.heappush(self._queue, job)
+    def add(self, group: SequenceGroup) -> None:
+        self.waiting.add(group)
+        heapq.heappush(self._queue, group)
 
-    def remove(self, job: Job) -> None:
-        """Ends or cancels a job. What it computed stays as cache."""
-        self.waiting.discard(job)
-        if job in self.running:
-            del self.running[job]
-            for context in job.contexts:
-                self._release(context)
+    def remove(self, group: SequenceGroup) -> None:
+        """Ends or cancels a group. What it computed stays as cache."""
+        self.waiting.discard(group)
+        if group in self.running:
+            del self.running[group]
+            for sequence in group.sequences:
+                self._release(sequence)
 
-    def reset(self) -> list[Job]:
-        """Empties the cache, which a failed step spoils. Drops and returns the running jobs."""
+    def reset(self) -> list[SequenceGroup]:
+        """Empties the cache, which a failed step spoils. Drops and returns the running groups."""
         lost, self.running = list(self.running), {}
         self.tree = PrefixTree(self.tree.capacity)
         return lost
@@ -86,54 +96,55 @@ class Scheduler:
     def schedule(self) -> Step:
         step = Step()
         self._make_room(step)
-        running = sorted(self.running, key=lambda job: job.rank)
+        running = sorted(self.running, key=lambda group: group.rank)
         firsts = [*running[:1], *filter(None, [self._first_waiting()])]
-        step.minus_priority = min((job.rank.minus_priority for job in firsts), default=0)
-        decoding = [job for job in running if job.unfilled == len(job.contexts)]
+        step.minus_priority = min((group.rank.minus_priority for group in firsts), default=0)
+        decoding = [group for group in running if group.uncomputed == len(group.sequences)]
         self._decode(decoding, step)
         if len(decoding) < len(running):
-            for job in running:
-                if job.unfilled:
-                    self._advance(job, step)
+            for group in running:
+                if group.uncomputed:
+                    self._advance(group, step)
         self._admit(step)
         self._add_drafts(step)
         return step
 
-    def look_past(self, step: Step) -> bool:
-        """Lets the next step be scheduled before this one's picks are read, or returns False.
+    def plan_ahead(self, step: Step) -> bool:
+        """Lets the next step be scheduled before this one's tokens are read, or returns False.
 
-        Each pick's placeholder is its place from the end of the step's picks. It is a context's
+        A token's placeholder is its place from the end of the step's tokens. It is a sequence's
         last key, which never enters the tree, and must be replaced before the next call.
         """
         limits = self._limits
-        may_guess = step.tokens <= limits.draft_rows and any(job.drafter for job in step.picking)
-        if may_guess or not limits.plans_ahead:  # a guess needs the token before it
+        may_guess = step.tokens <= limits.draft_rows and any(
+            group.drafter for group in step.to_sample
+        )
+        may_overrun = any(g.has_state and not g.sampling.ignore_eos for g in step.to_sample)
+        # A guess needs the token before it, and a blend with state must see no step past its end.
+        if may_guess or may_overrun or not limits.plans_ahead:
             return False
-        for place, job in enumerate(step.picking, -len(step.picking)):
-            if job in self.running:
-                job.expect(place)
-                if not job.remaining:
-                    self.remove(job)
+        for place, group in enumerate(step.to_sample, -len(step.to_sample)):
+            if group in self.running:
+                group.append_placeholder(place)
+                if not group.remaining:
+                    self.remove(group)
         return True
 
-    def end_draft(self, job: Job) -> None:
-        """Once the job has its new picks, frees the slots of the guesses that it did not keep."""
-        (context,) = job.contexts
-        kept = len(context.keys) - 1
-        wrong, guessed = context.filled - kept, len(context.draft)
-        self.tree.free(context.slots[kept : context.filled])
-        context.filled, context.draft = kept, []
-        assert job.drafter
-        job.drafter.learn(guessed, guessed - wrong)
+    def end_draft(self, group: SequenceGroup) -> None:
+        """Once the group has its new tokens, frees the slots of the guesses that it did not keep."""
+        (sequence,) = group.sequences
+        kept = len(sequence.keys) - 1
+        wrong, guessed = sequence.computed - kept, len(sequence.draft)
+        self.tree.free(sequence.slots[kept : sequence.computed])
+        sequence.computed, sequence.draft = kept, []
+        assert group.drafter
+        group.drafter.learn(guessed, guessed - wrong)
         self._counters.drafted_tokens += guessed
         self._counters.accepted_drafts += guessed - wrong
 
-    def check(self) -> None:
-        contexts = (context for job in self.running for context in job.contexts)
-        self.tree.check([context.slots[context.node.end : context.filled] for context in contexts])
-
     def _make_room(self, step: Step) -> None:
-        while sum(job.unfilled for job in self.running) > self.tree.available:
+        """Preempts running groups until the rest fit, and any waiting one of higher priority."""
+        while sum(group.uncomputed for group in self.running) > self.tree.available:
             if len(self.running) == 1:
                 step.too_large.extend(self.running)
                 self.remove(step.too_large[-1])
@@ -146,125 +157,135 @@ class Scheduler:
             self._preempt_last()
 
     def _preempt_last(self) -> None:
-        job = max(self.running)
-        self.remove(job)
-        self.add(job)
+        group = max(self.running)
+        self.remove(group)
+        self.add(group)
         self._counters.preemptions += 1
 
     def _admit(self, step: Step) -> None:
+        """Starts waiting groups, in order, for as long as the step and the pool have room."""
         if not self.waiting:
             return
-        promised, contexts = self._load()
-        while (job := self._first_waiting()) and self._has_room(job, step):
-            if self.running and not self._fits(job, promised, contexts):
+        promised, sequences = self._load()
+        while (group := self._first_waiting()) and self._has_room(group, step):
+            if self.running and not self._fits(group, promised, sequences):
                 break
             self.waiting.remove(heapq.heappop(self._queue))
-            if not self.running and job.unfilled > self.tree.available:
-                step.too_large.append(job)
+            if not self.running and group.uncomputed > self.tree.available:
+                step.too_large.append(group)
                 continue
-            self.running[job] = None
-            for context in job.contexts:
-                context.node = self.tree.root
-            self._advance(job, step)
-            promised += job.unfilled + _headroom(job)
-            contexts += len(job.contexts)
+            self.running[group] = None
+            for sequence in group.sequences:
+                sequence.node = self.tree.root
+            self._advance(group, step)
+            promised += group.uncomputed + _headroom(group)
+            sequences += len(group.sequences)
 
-    def _first_waiting(self) -> Job | None:
+    def _first_waiting(self) -> SequenceGroup | None:
         while self._queue and self._queue[0] not in self.waiting:
             heapq.heappop(self._queue)
         return self._queue[0] if self._queue else None
 
     def _load(self) -> tuple[int, int]:
-        """Slots promised to the running jobs, and their number of contexts."""
-        promised = sum(job.unfilled + _headroom(job) for job in self.running)
-        return promised, sum(len(job.contexts) for job in self.running)
+        """Slots promised to the running groups, and their number of sequences."""
+        promised = sum(group.uncomputed + _headroom(group) for group in self.running)
+        return promised, sum(len(group.sequences) for group in self.running)
 
-    def _most_tokens(self, job: Job, step: Step) -> int:
-        """Every token of an urgent job waits for the whole step, so others' prefill gives way."""
+    def _most_tokens(self, group: SequenceGroup, step: Step) -> int:
+        """How large this group's prefill may make the step: less if a more urgent one waits."""
         limits = self._limits
-        if job.rank.minus_priority <= step.minus_priority:
+        if group.rank.minus_priority <= step.minus_priority:
             return limits.step_tokens
         return 0 if self._counters.steps % limits.yielding_every else limits.yielding_tokens
 
-    def _has_room(self, job: Job, step: Step) -> bool:
-        return step.tokens < self._most_tokens(job, step) and step.tiles <= self._limits.step_tiles
+    def _has_room(self, group: SequenceGroup, step: Step) -> bool:
+        return (
+            step.tokens < self._most_tokens(group, step) and step.tiles <= self._limits.step_tiles
+        )
 
-    def _fits(self, job: Job, promised: int, contexts: int) -> bool:
-        if contexts + len(job.contexts) > self._limits.contexts:
+    def _fits(self, group: SequenceGroup, promised: int, sequences: int) -> bool:
+        if sequences + len(group.sequences) > self._limits.sequences:
             return False
-        found = [self.tree.measure(c.keys, len(c.keys) - 1) for c in job.contexts]
+        found = [self.tree.measure(c.keys, len(c.keys) - 1) for c in group.sequences]
         cached, held = map(sum, zip(*found, strict=True))
-        is_new_prefix = 2 * cached < job.unfilled
+        is_new_prefix = 2 * cached < group.uncomputed
         kept = self.tree.capacity * _KEPT_FOR_FOLLOW_UPS if is_new_prefix else 0
-        return job.unfilled - held + _headroom(job) <= self.tree.available - promised - kept
+        return group.uncomputed - held + _headroom(group) <= self.tree.available - promised - kept
 
-    def _decode(self, jobs: list[Job], step: Step) -> None:
-        """`_advance` for jobs with one token to run, which are most: all their slots at once."""
-        contexts = [context for job in jobs for context in job.contexts]
-        for context, slot in zip(contexts, self.tree.allocate(len(contexts)).tolist(), strict=True):
-            last = context.filled
-            context.slots[last], context.filled = slot, last + 1
-            step.chunks.append(Chunk(context, last, last + 1, context.node))
-        step.tokens += len(contexts)
-        step.picking += jobs
+    def _decode(self, groups: list[SequenceGroup], step: Step) -> None:
+        """`_advance` for groups with one token to run, which are most: all their slots at once."""
+        sequences = [sequence for group in groups for sequence in group.sequences]
+        for sequence, slot in zip(
+            sequences, self.tree.allocate(len(sequences)).tolist(), strict=True
+        ):
+            last = sequence.computed
+            sequence.slots[last], sequence.computed = slot, last + 1
+            step.chunks.append(Chunk(sequence, last, last + 1, sequence.node))
+        step.tokens += len(sequences)
+        step.to_sample += groups
 
-    def _advance(self, job: Job, step: Step) -> None:
-        """Prefills what the step has room for. The contexts' last tokens all run in one step."""
+    def _advance(self, group: SequenceGroup, step: Step) -> None:
+        """Prefills what the step has room for. The sequences' last tokens all run in one step."""
         chunks = [
-            self._prefill(context, step, self._most_tokens(job, step)) for context in job.contexts
+            self._prefill(sequence, step, self._most_tokens(group, step))
+            for sequence in group.sequences
         ]
-        if any(context.filled < len(context.keys) - 1 for context in job.contexts):
+        if any(sequence.computed < len(sequence.keys) - 1 for sequence in group.sequences):
             step.chunks.extend(chunk for chunk in chunks if chunk.stop > chunk.start)
             return
         last_slots = self.tree.allocate(len(chunks))
-        for (context, start, stop, prefix), slot in zip(chunks, last_slots, strict=True):
-            context.slots[stop] = slot
-            context.filled += 1
-            step.chunks.append(Chunk(context, start, stop + 1, prefix))
+        for (sequence, start, stop, prefix), slot in zip(chunks, last_slots, strict=True):
+            sequence.slots[stop] = slot
+            sequence.computed += 1
+            step.chunks.append(Chunk(sequence, start, stop + 1, prefix))
         step.tokens += len(chunks)
-        step.picking.append(job)
+        step.to_sample.append(group)
 
     def _add_drafts(self, step: Step) -> None:
-        for job in step.picking:
+        for group in step.to_sample:
             spare = min(self._limits.draft_rows - step.tokens, self.tree.available)
             if spare <= 0:
                 return
-            if job.drafter and not job.is_pending:
-                (context,) = job.contexts
-                context.draft = job.drafter.guess(context.keys, min(spare, job.remaining - 1))
-                start, context.filled = context.filled, context.filled + len(context.draft)
-                context.slots[start : context.filled] = self.tree.allocate(len(context.draft))
-                step.tokens += len(context.draft)
+            if group.drafter and not group.is_pending:
+                (sequence,) = group.sequences
+                sequence.draft = group.drafter.guess(sequence.keys, min(spare, group.remaining - 1))
+                start, sequence.computed = (
+                    sequence.computed,
+                    sequence.computed + len(sequence.draft),
+                )
+                sequence.slots[start : sequence.computed] = self.tree.allocate(len(sequence.draft))
+                step.tokens += len(sequence.draft)
 
-    def _prefill(self, context: Context, step: Step, most_tokens: int) -> Chunk:
-        last = len(context.keys) - 1  # always run, even when cached: its logits are not kept
-        if context.filled == last:
-            return Chunk(context, last, last, context.node)
-        for node in self.tree.descend(context.node, context.keys, last):
-            context.slots[context.filled : node.end] = node.slots
-            self._counters.cached_tokens += node.end - context.filled
-            context.node, context.filled = node, node.end
-        start, prefix = context.filled, context.node
+    def _prefill(self, sequence: Sequence, step: Step, most_tokens: int) -> Chunk:
+        last = len(sequence.keys) - 1  # always run, even when cached: its logits are not kept
+        if sequence.computed == last:
+            return Chunk(sequence, last, last, sequence.node)
+        for node in self.tree.descend(sequence.node, sequence.keys, last):
+            sequence.slots[sequence.computed : node.end] = node.slots
+            self._counters.cached_tokens += node.end - sequence.computed
+            sequence.node, sequence.computed = node, node.end
+        start, prefix = sequence.computed, sequence.node
         stop = max(start, min(last, start + most_tokens - step.tokens))
         if stop > start:
-            context.slots[start:stop] = slots = self.tree.allocate(stop - start)
-            context.node = self.tree.grow(prefix, context.keys[start:stop], slots)
-            context.filled = stop
+            sequence.slots[start:stop] = slots = self.tree.allocate(stop - start)
+            sequence.node = self.tree.grow(prefix, sequence.keys[start:stop], slots)
+            sequence.computed = stop
             step.tokens += stop - start
-            step.tiles += sum(start <= position < stop for position, _ in context.tiles)
-        return Chunk(context, start, stop, prefix)
+            step.tiles += sum(start <= position < stop for position, _ in sequence.tiles)
+        return Chunk(sequence, start, stop, prefix)
 
-    def _release(self, context: Context) -> None:
-        node, filled = context.node, context.filled
-        for node in self.tree.descend(context.node, context.keys, filled):  # noqa: B007
+    def _release(self, sequence: Sequence) -> None:
+        """Hands the sequence's slots to the tree, where they stay as cache."""
+        node, computed = sequence.node, sequence.computed
+        for node in self.tree.descend(sequence.node, sequence.keys, computed):  # noqa: B007
             pass
-        self.tree.free(context.slots[context.node.end : node.end])  # others cached these first
-        if node.end < filled:
-            own = slice(node.end, filled)
-            node = self.tree.grow(node, context.keys[own], context.slots[own].copy())
+        self.tree.free(sequence.slots[sequence.node.end : node.end])  # others cached these first
+        if node.end < computed:
+            own = slice(node.end, computed)
+            node = self.tree.grow(node, sequence.keys[own], sequence.slots[own].copy())
         self.tree.release(node)
-        context.filled = 0
+        sequence.computed = 0
 
 
-def _headroom(job: Job) -> int:
-    return min(job.remaining - 1, _DECODE_HEADROOM) * len(job.contexts)
+def _headroom(group: SequenceGroup) -> int:
+    return min(group.remaining - 1, _DECODE_HEADROOM) * len(group.sequences)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
+from uuid import UUID, uuid4
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from volcano_ray.core.chat import Conversation, Image
+from volcano_ray.core.chat import Conversation, Distortion, Image
+from volcano_ray.core.stateless import is_stateless
 from volcano_ray.models.loading.repository import Repository, read_json
 from volcano_ray.models.loading.weights import Weights
 from volcano_ray.models.prompt import Box, Piece, Prompt, Tile
@@ -87,12 +90,25 @@ class Family(ABC):
         return module.eval().requires_grad_(False)
 
     def _tiles(self, image: Image, pixels: np.ndarray, boxes: Sequence[Box]) -> list[Tile]:
-        if image.distortion:
-            pixels = image.distortion(pixels)
+        identity = image.digest
+        if (distort := image.distortion) is not None:
+            shape, pixels = pixels.shape, np.asarray(distort(pixels), pixels.dtype)
+            if pixels.shape != shape:
+                raise ValueError(
+                    f"the distortion {distort!r} must return an array of shape {shape}, "
+                    f"not {pixels.shape}"
+                )
+            identity += str(_shared_id(distort) if is_stateless(distort) else uuid4())
         return [
-            Tile.of(f"{image.digest} {image.distortion!r} {index}", self.tile_length, tile, box)
+            Tile.of(f"{identity} {index}", self.tile_length, tile, box)
             for index, (tile, box) in enumerate(zip(pixels, boxes, strict=True))
         ]
+
+
+@lru_cache(maxsize=2**15)
+def _shared_id(distortion: Distortion) -> UUID:
+    """The same for equal distortions only. A `repr` may omit a field, or hold a reused address."""
+    return uuid4()
 
 
 def processor_options(files: Repository) -> dict[str, Any]:

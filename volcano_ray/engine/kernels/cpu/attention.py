@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from volcano_ray.engine.kernels.cpu.padding import Padded, padded_batches
-from volcano_ray.engine.kernels.cpu.softmax import in_range, score, weigh
+from volcano_ray.engine.kernels.cpu.softmax import exponentiate, in_range, score
 from volcano_ray.engine.layers.linear import is_onednn_bfloat16
 from volcano_ray.engine.scheduling.plan import Plan
 from volcano_ray.models.shape import DecoderShape
@@ -46,7 +46,7 @@ class _Batch:
         scores = score(self.queries, self.keys, self.scores, adding=self.mask is not None)
         if below_peaks:
             scores -= torch.amax(scores, -1, keepdim=True, out=self.peaks)
-        weights = weigh(scores, self.totals)
+        weights = exponentiate(scores, self.totals)
         if isinstance(self.values, Tensor):
             torch.bmm(weights, self.values, out=self.sums)
         else:

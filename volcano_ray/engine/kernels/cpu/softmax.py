@@ -21,7 +21,7 @@ def score(queries: Tensor, keys: Tensor, out: Tensor, *, adding: bool = False) -
     return out.baddbmm_(queries, keys, beta=int(adding), alpha=scale)
 
 
-def weigh(scores: Tensor, totals: Tensor) -> Tensor:
+def exponentiate(scores: Tensor, totals: Tensor) -> Tensor:
     """Turns scores into weights in place, and writes each query's total of them."""
     torch.sum(scores.exp2_(), -1, keepdim=True, out=totals)
     return scores

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from volcano_ray.engine.kernels.cuda.triton_kernels import Launch, TritonKernels, pack, unpack
 from volcano_ray.engine.kernels.cuda.triton_programs import BLOCK_FIELDS
+from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.engine.layers.decoder import Decoder
 from volcano_ray.engine.scheduling.plan import Plan
-from volcano_ray.engine.transfer import to_device
 
 SIZES = (1, 2, 4, 8, 16, 24, *range(32, 257, 16), *range(288, 513, 32))
 _INPUT_INTEGERS = 2**22

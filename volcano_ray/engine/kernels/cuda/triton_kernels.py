@@ -16,9 +16,9 @@ from torch.nn import functional
 
 from volcano_ray.engine.kernels import Attention, Linear
 from volcano_ray.engine.kernels.cuda import triton_programs as programs
+from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.engine.layers.rotary import rotations
 from volcano_ray.engine.scheduling.plan import Plan
-from volcano_ray.engine.transfer import to_device
 from volcano_ray.models.shape import DecoderShape
 
 _GATE_BLOCK = 1024

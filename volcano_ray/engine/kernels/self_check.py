@@ -78,7 +78,7 @@ def _plan(prefix: int, *lengths: int) -> Plan:
         ids=rows,
         positions=np.concatenate([*(prefix + rows[:length] for length in lengths), rows[:prefix]]),
         slots=rows,
-        patches=[],
+        image_rows=[],
         key_slots=rows,
         shared=np.array([[0, sum(lengths), sum(lengths), prefix]]),
         own=np.column_stack([starts, counts, starts, counts]),

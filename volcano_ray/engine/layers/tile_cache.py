@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from volcano_ray.engine.transfer import to_device
+from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.models.prompt import Tile
 
 _KEPT_TILES = 64
