@@ -300,7 +300,9 @@ def test_the_dtype_follows_the_hardware(monkeypatch):
         (True, "bfloat16", "bfloat16"),
         (False, "float32", "float16"),
     ):
-        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda has=has_16_bits: has)
+        monkeypatch.setattr(
+            torch.cpu, "get_capabilities", lambda has=has_16_bits: {"avx512_bf16": has}
+        )
         monkeypatch.setattr(
             torch.cuda, "get_device_capability", lambda _, has=has_16_bits: (7 + has, 5)
         )

@@ -203,7 +203,9 @@ def test_packing_a_weight_costs_no_precision(saved_as, scale):
     assert (packed_linear(weight, bias)(rows) - exact).norm() < 1e-6 * exact.norm()
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="emulated, it takes minutes")
+@pytest.mark.skipif(
+    not torch.cpu.get_capabilities().get("avx512_bf16"), reason="emulated, it takes minutes"
+)
 def test_bfloat16_is_as_near_to_float32_as_transformers_bfloat16(smolvlm_oracle):
     chats = [chat(image, *HISTORY, "What else is there?") for image in (CAT, COFFEE)]
     requests = [fixed(40, each, blend=Recorder()) for each in chats]

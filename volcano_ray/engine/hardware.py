@@ -61,12 +61,12 @@ def unusable_gpu(fault: str) -> InputError:
 
 
 def choose_dtype(asked: Dtype, device: torch.device) -> Dtype:
-    """16 bits only where the hardware has them: emulated, they are several times slower."""
+    """Resolves "auto" to 16 bits only where the hardware has them: emulated, they are slow."""
     if asked != "auto":
         return asked
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
-    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+    return "bfloat16" if torch.cpu.get_capabilities().get("avx512_bf16") else "float32"
 
 
 def can_use_triton(device: torch.device, shape: DecoderShape) -> bool:
@@ -98,7 +98,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand a CPU step's activations back to the system, and fault them in again."""
+    """Stops glibc from returning a CPU step's activations to the system, to fault in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # as malloc.h numbers them
         for option, megabytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):
@@ -120,7 +120,7 @@ def check_fits(
 def pool_tokens(
     asked: int | None, shape: DecoderShape, dtype: torch.dtype, device: torch.device
 ) -> int:
-    """To be called once the weights are loaded."""
+    """How many tokens the KV pool holds. To be called once the weights are loaded."""
     per_token, free = shape.kv_values_per_token * dtype.itemsize, free_bytes(device)
     if asked is not None:
         if not per_token <= asked <= free:

@@ -1,39 +1,31 @@
-"""Small notes that a job's processes share. They outlive an actor, in Ray's key-value store.
-
-Ray has no public calls for that store, so all of ours are here.
-"""
+"""Counters and choices that a job's processes share. They outlive an actor."""
 
 import uuid
 from dataclasses import dataclass, field
-from typing import cast
+
+from volcano_ray.runtime.ray_internals import key_value_store
 
 
 @dataclass(frozen=True)
 class Ledger:
+    """One job's entries in Ray's key-value store. A number that was never set is 0."""
+
     job: str = field(default_factory=lambda: f"volcano-ray-{uuid.uuid4().hex}")
 
     def __getitem__(self, name: str) -> int:
-        from ray.experimental.internal_kv import _internal_kv_get
-
-        return int(_internal_kv_get(name, namespace=self.job) or 0)
+        return int(key_value_store(self.job).get(name) or 0)
 
     def __setitem__(self, name: str, number: int) -> None:
-        from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
-
         if number:
-            _internal_kv_put(name, str(number), namespace=self.job)
+            key_value_store(self.job).put(name, str(number))
         else:
-            _internal_kv_del(name, namespace=self.job)
+            key_value_store(self.job).delete(name)
 
     def agree[Text: str](self, name: str, proposal: Text) -> Text:
         """The first proposal that any process made under this name."""
-        from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
-
-        _internal_kv_put(name, proposal, overwrite=False, namespace=self.job)
-        return cast("Text", _internal_kv_get(name, namespace=self.job).decode())
+        key_value_store(self.job).put(name, proposal, overwrite=False)
+        return key_value_store(self.job).get(name).decode()
 
     def count(self, prefix: str) -> int:
-        """Of the names that begin so, and do not stand at 0."""
-        from ray.experimental.internal_kv import _internal_kv_list
-
-        return len(_internal_kv_list(prefix, namespace=self.job))
+        """How many names begin with `prefix` and do not stand at 0."""
+        return len(key_value_store(self.job).list(prefix))

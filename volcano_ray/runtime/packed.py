@@ -10,6 +10,7 @@ import pyarrow as pa
 from volcano_ray.core.errors import VolcanoError
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import this_node
+from volcano_ray.runtime.ray_internals import block_statistics_limiter
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -66,12 +67,10 @@ class _Stream:
 
 
 def forget_old_blocks(dataset: Dataset) -> None:
-    from volcano_ray.runtime.block_statistics import ForgetOldBlocks
-
     context = dataset.context
     context.custom_execution_callback_classes = [
         *context.custom_execution_callback_classes,
-        ForgetOldBlocks,
+        block_statistics_limiter(),
     ]
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from volcano_ray.core.errors import VolcanoError
 from volcano_ray.data.scratch import Scratch, hold, remove_abandoned
-from volcano_ray.runtime import reaper
+from volcano_ray.runtime import ray_internals, reaper
 
 # Each stops one of Ray's calls to an outside address.
 STAY_LOCAL = {
@@ -54,12 +54,13 @@ def ray_folder() -> Path:
 
 
 def clear_leftovers() -> None:
-    """The temporary folders of killed commands, and the logs of private Rays that have ended."""
+    """Deletes killed commands' temporary folders, and the logs of private Rays that have ended."""
     remove_abandoned()
     remove_abandoned(ray_folder(), "session_2*")
 
 
 def start(worker_variables: Mapping[str, str]) -> None:
+    """Starts Ray and connects to it. Its workers get `worker_variables` in their environment."""
     os.environ.update(STAY_LOCAL)
     for name, value in (_CALM | _PATIENT).items():
         os.environ.setdefault(name, value)
@@ -67,9 +68,7 @@ def start(worker_variables: Mapping[str, str]) -> None:
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # so that Ray writes none to a home
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # for `pip install --user`
     import ray
-    from ray._private import ray_constants
 
-    ray_constants.ENABLE_RAY_CLUSTER = False  # read on import, which the user may have done
     # Ray's head asks the clouds' metadata addresses unless this file is in its home. It gets a
     # home of its own, and the workers get the user's back.
     scratch = Scratch()
@@ -81,7 +80,7 @@ def start(worker_variables: Mapping[str, str]) -> None:
         try:
             # Without the last, a process that changes its title writes over its environment.
             variables = {"HOME": str(scratch.folder), _MARK: mark, "SPT_NOENV": "1"}
-            with _environment(variables), _without_ray_s_notices():
+            with _environment(variables), ray_internals.local_and_quiet():
                 started: Any = ray.init(
                     address="local",
                     include_dashboard=False,
@@ -131,20 +130,8 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-@contextmanager
-def _without_ray_s_notices() -> Iterator[None]:
-    """Ray would print each death of a process, also at Ctrl-C, before our own word on it."""
-    from ray._private import worker
-
-    listen, worker.listen_error_messages = worker.listen_error_messages, lambda *_: None
-    try:
-        yield
-    finally:
-        worker.listen_error_messages = listen
-
-
 def _end_with_ray(mark: str, logs: Path) -> None:
-    """Ray would hang for a minute, or abort this process with a page of its own."""
+    """Exits with one line if Ray dies. Ray would hang for a minute, or abort with a long page."""
     import psutil
     import ray
 

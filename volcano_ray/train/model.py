@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import LlamaModel
+from transformers import AutoModel
 from transformers.initialization import no_init_weights
 
 from volcano_ray.engine.hardware import VISION_BATCH
@@ -47,7 +47,7 @@ class Student(nn.Module):
         super().__init__()
         shape = family.shape
         with no_init_weights():
-            self.text = LlamaModel._from_config(
+            self.text = AutoModel.from_config(
                 family.config.text_config, dtype=dtype, attn_implementation="sdpa"
             )
             self.head = nn.Linear(shape.width, shape.stored_vocabulary, bias=False, dtype=dtype)

@@ -10,7 +10,6 @@ from volcano_ray.core.errors import InputError, SampleError, VolcanoError
 from volcano_ray.runtime.replicas import physical_threads
 from volcano_ray.train.data_loading import Feed
 from volcano_ray.train.recipe import Recipe
-from volcano_ray.train.shards import local_shard
 
 if TYPE_CHECKING:
     from ray import ObjectRef
@@ -55,7 +54,7 @@ class Assignment:
         from volcano_ray.models.families import family_of
         from volcano_ray.models.loading.checkpoint import open_checkpoint
         from volcano_ray.train import export
-        from volcano_ray.train.zero import ShardedStudent
+        from volcano_ray.train.zero import ShardedStudent, local_shard
 
         model, recipe, rank = self.feed.model, self.recipe, ray.train.get_context().get_world_rank()
         # A GPU worker books no CPU, and Ray would give an offloaded optimiser one thread.

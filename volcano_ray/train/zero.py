@@ -1,12 +1,20 @@
-"""One worker's share of a model under DeepSpeed ZeRO-3. Every worker must make the same calls."""
+"""One worker's share of a model under DeepSpeed ZeRO-3. Every worker must make the same calls.
+
+Every use of DeepSpeed's internals is here. pyproject.toml bounds its version for their sake.
+"""
 
 import math
-from collections.abc import Sequence
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
+from pyarrow import fs
 from torch import Tensor, distributed, nn
 from transformers import get_cosine_schedule_with_warmup
 
@@ -18,6 +26,7 @@ from volcano_ray.train.packing import Pack
 from volcano_ray.train.recipe import Recipe
 
 _MOST_TRIES = 10
+_OWNER = re.compile(r"zero_pp_rank_(\d+)_")  # in DeepSpeed's file names
 
 
 class ShardedStudent:
@@ -108,6 +117,27 @@ class ShardedStudent:
         shared = torch.as_tensor(value, dtype=torch.float64, device=self._device)
         distributed.all_reduce(shared, how)
         return shared.item()
+
+
+@contextmanager
+def local_shard(filesystem: fs.FileSystem, checkpoint: str, rank: int) -> Iterator[str]:
+    """A folder from which this rank can restore. Other ranks' files are not downloaded."""
+    if isinstance(filesystem, fs.LocalFileSystem):
+        yield checkpoint
+        return
+    found = filesystem.get_file_info(fs.FileSelector(checkpoint, recursive=True))
+    with tempfile.TemporaryDirectory() as folder:
+        for file in (each for each in found if each.is_file):
+            copy = Path(folder, Path(file.path).relative_to(checkpoint))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            owner = _OWNER.search(file.base_name)
+            if owner and int(owner[1]) != rank:
+                copy.touch()  # DeepSpeed does not read it, but checks that it is there
+            else:
+                fs.copy_files(
+                    file.path, str(copy), source_filesystem=filesystem, chunk_size=64 * 2**20
+                )
+        yield folder
 
 
 def _fill_from_first(parameter: nn.Parameter, weights: Weights, name: str) -> None:

@@ -1,4 +1,7 @@
-"""A linear layer for inference, with its weight packed for the CPU's fastest product."""
+"""A linear layer for inference, with its weight packed for the CPU's fastest product.
+
+Every use of torch's private operators is here. pyproject.toml bounds torch's version for its sake.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
 
 
 def head_linear(weight: Tensor) -> Linear:
-    """On a GPU it gives float32: in 16 bits, logits would often tie."""
+    """The output layer. On a GPU it gives float32: in 16 bits, logits would often tie."""
     if weight.is_cuda and weight.dtype != torch.float32:
         return partial(torch.mm, mat2=weight.T, out_dtype=torch.float32)
     return packed_linear(weight)
@@ -43,7 +46,7 @@ def is_onednn_bfloat16(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _fits_in_half(weight: Tensor) -> bool:
-    """True of checkpoints that were saved in 16 bits, as nearly all are."""
+    """Whether float16 holds these float32 weights, as for any checkpoint saved in 16 bits."""
     # torch plans to drop its quantised operators, this one among them.
     has_fbgemm = (
         hasattr(torch.ops.quantized, "linear_dynamic_fp16")

@@ -131,7 +131,7 @@ class Scheduler:
         return True
 
     def end_draft(self, group: SequenceGroup) -> None:
-        """Once the group has its new tokens, frees the slots of the guesses that it did not keep."""
+        """Frees the slots of the wrong guesses, once the group has its new tokens."""
         (sequence,) = group.sequences
         kept = len(sequence.keys) - 1
         wrong, guessed = sequence.computed - kept, len(sequence.draft)

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import Idefics3Config
+from transformers import AutoModel, Idefics3Config
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
-from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 
 from volcano_ray.core.chat import Conversation, Image
 from volcano_ray.core.errors import InputError
@@ -78,7 +77,7 @@ class SmolVlm(Family):
 class _Vision(Vision):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.vision = Idefics3VisionTransformer._from_config(config.vision_config)
+        self.vision = AutoModel.from_config(config.vision_config)
         self.scale = config.scale_factor
         shuffled_width = config.vision_config.hidden_size * self.scale**2
         self.projector = nn.Sequential(

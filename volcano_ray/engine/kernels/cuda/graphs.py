@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,7 +70,7 @@ class StepGraphs:
         return run
 
 
-def _record(run: Run, memory: torch.cuda._POOL_HANDLE) -> Run:
+def _record(run: Run, memory: Any) -> Run:
     graph = torch.cuda.CUDAGraph()
     recording = torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local")
     with torch.cuda.stream(torch.cuda.current_stream()), recording:  # a failure leaves another set

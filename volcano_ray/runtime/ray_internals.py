@@ -1,0 +1,61 @@
+"""Every use of Ray's private API. pyproject.toml bounds Ray's version for its sake.
+
+Ray is imported inside each function, since it reads its environment variables on import.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+_MOST_BLOCK_STATISTICS = 1000
+
+
+def key_value_store(namespace: str) -> SimpleNamespace:
+    """The `get`, `put`, `delete` and `list` of one namespace in the head node's store."""
+    from ray.experimental import internal_kv
+
+    return SimpleNamespace(
+        get=partial(internal_kv._internal_kv_get, namespace=namespace),
+        put=partial(internal_kv._internal_kv_put, namespace=namespace),
+        delete=partial(internal_kv._internal_kv_del, namespace=namespace),
+        list=partial(internal_kv._internal_kv_list, namespace=namespace),
+    )
+
+
+@cache
+def block_statistics_limiter() -> type[Any]:
+    """A Ray Data callback that drops blocks' statistics, which would fill the driver's memory."""
+    from ray.data._internal.execution.execution_callback import ExecutionCallback
+
+    class LimitBlockStatistics(ExecutionCallback):
+        def on_execution_step(self, executor: Any) -> None:
+            for operator in executor._topology:
+                del getattr(operator, "_output_blocks_stats", [])[_MOST_BLOCK_STATISTICS:]
+
+    return LimitBlockStatistics
+
+
+@contextmanager
+def local_and_quiet() -> Iterator[None]:
+    """Around `ray.init`: the new Ray stays on loopback, and prints no notices of its own.
+
+    It would print each death of a process, also at Ctrl-C, before our own word on it.
+    """
+    from ray._private import ray_constants, worker
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # read on import, which the user may have done
+    listen, worker.listen_error_messages = worker.listen_error_messages, lambda *_: None
+    try:
+        yield
+    finally:
+        worker.listen_error_messages = listen
+
+
+def bind_serve_replica_to(host: str) -> None:
+    """Has this process's Serve replica open its gRPC port on `host`, not on all interfaces."""
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, f"{host}:0")  # type: ignore[assignment]
