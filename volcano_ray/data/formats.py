@@ -131,6 +131,7 @@ def _bytes(file: pa.NativeFile, location: str) -> io.BufferedReader:
 
 
 def _text(file: pa.NativeFile, location: str) -> io.TextIOWrapper:
+    """Always UTF-8. With few accents to go by, a detected encoding is often wrong, in silence."""
     return io.TextIOWrapper(_bytes(file, location), "utf-8-sig", newline="")
 
 

@@ -1,6 +1,7 @@
 """JSON values one at a time, so that a large array is never in memory whole.
 
 The standard decoder does the parsing. This feeds it, and keeps line numbers for messages.
+ijson gives neither those nor a position to resume from, and refuses the NaN that Python writes.
 """
 
 import json

@@ -1,12 +1,13 @@
 """Temporary folders that go with their process, or with the next one if that was killed."""
 
-import fcntl
 import os
 import shutil
 import tempfile
 import weakref
 from contextlib import suppress
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 _PREFIX, _LOCK = "volcano-ray-", ".held-by-volcano-ray"
 
@@ -21,19 +22,19 @@ class Scratch:
 
 
 def hold(folder: Path) -> int:
-    """The folder counts as abandoned once the file handle that this gives is closed."""
+    """Locks a folder, which counts as abandoned once the returned file handle is closed."""
     handle, draft = tempfile.mkstemp(dir=folder)
     with suppress(OSError):  # some network filesystems have no locks
-        fcntl.flock(handle, fcntl.LOCK_EX)
+        lock_descriptor(handle)
         os.replace(draft, folder / _LOCK)  # only now, so that it is never seen unlocked
     return handle
 
 
 def remove_abandoned(parent: Path | None = None, names: str = f"{_PREFIX}*") -> None:
-    """This user's folders whose holder has died."""
+    """Deletes this user's folders whose holder has died."""
     for lock in (parent or Path(tempfile.gettempdir())).glob(f"{names}/{_LOCK}"):
         with suppress(OSError):
             if lock.parent.lstat().st_uid == os.getuid():
                 with lock.open("r+b") as file:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(lock.parent)
+                    if lock_descriptor(file.fileno(), blocking=False):
+                        shutil.rmtree(lock.parent)

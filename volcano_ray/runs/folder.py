@@ -1,16 +1,16 @@
 """The run folder: what was asked, the answers so far, and the final files."""
 
-import fcntl
 import json
 import os
 import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import pyarrow as pa
+from filelock import lock_descriptor
 from pyarrow import fs
 
 from volcano_ray.core import storage
@@ -39,27 +39,24 @@ class RunFolder:
             self._filesystem.create_dir(self._path)
         except OSError as error:
             raise InputError(f"cannot create the run folder {self.location}: {error}") from error
-        if not self.is_local:
-            with self._leased():
-                yield
-            return
-        lease: AbstractContextManager[None] = nullcontext()
-        handle = os.open(self._path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise InputError(f"another run is writing to {self.location}") from error
-            except OSError:
-                lease = self._leased()  # some network filesystems have no locks
-            with lease:
-                yield
-        finally:
-            os.close(handle)
+        with ExitStack() as held:
+            if not self._lock_natively(held):
+                held.enter_context(self._leased())
+            yield
+
+    def _lock_natively(self, held: ExitStack) -> bool:
+        """Locks the folder itself, which leaves no file. False where the storage has no locks."""
+        if self.is_local:
+            held.callback(os.close, handle := os.open(self._path, os.O_RDONLY))
+            with suppress(OSError):  # some network filesystems have none
+                if not lock_descriptor(handle, blocking=False):
+                    raise InputError(f"another run is writing to {self.location}")
+                return True
+        return False
 
     @contextmanager
     def _leased(self) -> Iterator[None]:
-        """A file that its holder renews. That of a killed run lapses."""
+        """Holds a lease: a file that is renewed while the run lives, and lapses if it is killed."""
         self.manifest()  # a folder that is not ours gets no file of ours
         held = self._filesystem.get_file_info(f"{self._path}/{_LEASE}")
         is_held = held.is_file and time.time() - held.mtime.timestamp() < _LEASE_SECONDS
@@ -88,7 +85,7 @@ class RunFolder:
                 self.remove(_LEASE)
 
     def manifest(self) -> dict[str, Any] | None:
-        """None for an empty folder."""
+        """The content of run.json, or None for an empty folder. Anyone else's is refused."""
         if all(info.base_name.startswith(".") for info in storage.entries(self.location)):
             return None
         try:
@@ -154,5 +151,5 @@ def _json(value: object) -> bytes:
 
 
 def utf8(text: str) -> bytes:
-    """A lone surrogate cannot be UTF-8, and its backslash form is also its JSON escape."""
+    """Encodes text. A lone surrogate takes its backslash form, which is also its JSON escape."""
     return text.encode(errors="backslashreplace")
