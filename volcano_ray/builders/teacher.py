@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 from volcano_ray.backends.credentials import OPENAI_ENDPOINT, Credentials
 from volcano_ray.backends.reply_cache import TEMPERATURES, ReplyCache, quoted
@@ -15,18 +15,7 @@ Reply = dict[str, Any]
 
 
 class Dropped(Exception):
-    """A unit gives nothing. The message is the reason that is counted."""
-
-
-class Ask(Protocol):
-    async def __call__(
-        self,
-        task: str,
-        material: Mapping[str, object],
-        wanted: Mapping[str, type],
-        check: Callable[[Reply], None] | None = None,
-    ) -> Reply:
-        """A reply that lacks the `wanted` keys, or that `check` drops, is asked for again."""
+    """Raised to leave an item out of the data. The message is the reason that is counted."""
 
 
 class Teacher:
@@ -46,16 +35,24 @@ class Teacher:
         return None
 
     def saving_to(self, folder: str) -> Ask:
-        return partial(self._ask, folder)
+        return Ask(self._replies, folder)
 
-    async def _ask(
+
+@dataclass(frozen=True)
+class Ask:
+    """Asks the teacher, and saves its replies in `folder`."""
+
+    replies: ReplyCache
+    folder: str
+
+    async def __call__(
         self,
-        folder: str,
         task: str,
         material: Mapping[str, object],
         wanted: Mapping[str, type],
         check: Callable[[Reply], None] | None = None,
     ) -> Reply:
+        """A reply that lacks the `wanted` keys, or that `check` drops, is asked for again."""
         prompt = "\n".join(
             [
                 f"{task}\n",
@@ -66,7 +63,7 @@ class Teacher:
         )
         for temperature in TEMPERATURES:
             try:
-                reply = _read(await self._replies.reply(prompt, temperature, folder), wanted)
+                reply = _read(await self.replies.reply(prompt, temperature, self.folder), wanted)
                 if check:
                     check(reply)
                 return reply
@@ -78,7 +75,7 @@ class Teacher:
 
 
 def _read(text: str, wanted: Mapping[str, type]) -> Reply:
-    """Models put code fences and remarks around the object."""
+    """The JSON object in a reply, which models often put among code fences and remarks."""
     if "{" not in text:
         raise Dropped("the teacher refused")
     try:

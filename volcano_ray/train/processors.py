@@ -1,7 +1,10 @@
 """Transformers' processors that give the very ids and pixels that training saw."""
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
+from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 from transformers import (
     Idefics3Processor,
@@ -12,30 +15,21 @@ from transformers import (
 
 from volcano_ray.core.sample import PLACEHOLDER
 from volcano_ray.models.families.base import Family
-from volcano_ray.models.families.llava import SYSTEM, Llava
+from volcano_ray.models.families.llava import Llava
+from volcano_ray.models.prompt import ChatTemplate
 
-# Sets `text` and `images` for a message whose content is a string or a list of parts.
-_EACH_MESSAGE = (
+# `ChatTemplate.pieces` in Jinja, for a template `t`. A content is a string or a list of parts.
+_JINJA = (
+    "{{ t.start }}{% if messages[0].role != 'system' and t.system %}"
+    "{{ t.labels.system + t.system + t.endings.system }}{% endif %}"
     "{% for m in messages %}"
     "{% set parts = [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}"
     "{% set text = parts | selectattr('type', 'eq', 'text') | map(attribute='text') "
     "| join('\\n') | trim %}"
     "{% set images = parts | rejectattr('type', 'eq', 'text') | list | length %}"
-)
-_LLAVA_TEMPLATE = (
-    "{% if messages[0].role != 'system' %}{{ \" "
-    + SYSTEM.format("user")
-    + ' " }}{% endif %}'
-    + _EACH_MESSAGE
-    + "{% if m.role == 'system' %}{{ ' ' + text + ' ' }}"
-    "{% elif m.role == 'user' %}{{ 'USER: ' + '<image> \\n' * images + text + ' ' }}"
-    "{% else %}{{ 'ASSISTANT: ' + text + '</s>' }}{% endif %}"
-    "{% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
-)
-_SMOLVLM_TEMPLATE = (
-    "<|im_start|>" + _EACH_MESSAGE + "{{ m.role | capitalize }}"
-    "{{ (':' + '<image>' * images if images else ': ') + text + '<end_of_utterance>\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+    "{{ t.labels[m.role] | trim if images and not t.space_before_image else t.labels[m.role] }}"
+    "{{ t.image * images + text + t.endings[m.role] }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ t.labels.assistant | trim }}{% endif %}"
 )
 
 
@@ -49,7 +43,7 @@ def processor_of(family: Family) -> Any:
                 tokenizer_object=tokenizer, eos_token=end, pad_token="<|im_end|>"
             ),
             image_seq_len=family.tile_length,
-            chat_template=_SMOLVLM_TEMPLATE,
+            chat_template=_as_jinja(family.template, tokenizer, PLACEHOLDER),
         )
     tokenizer.add_special_tokens([PLACEHOLDER])
     tokenizer.post_processor = TemplateProcessing(
@@ -65,5 +59,20 @@ def processor_of(family: Family) -> Any:
         patch_size=family.config.vision_config.patch_size,
         vision_feature_select_strategy=family.config.vision_feature_select_strategy,
         num_additional_image_tokens=1,
-        chat_template=_LLAVA_TEMPLATE,
+        chat_template=_as_jinja(family.template, tokenizer, f"{PLACEHOLDER} \n"),
     )
+
+
+def _as_jinja(template: ChatTemplate, tokenizer: Tokenizer, image: str) -> str:
+    def text(pieces: Sequence[str | int]) -> str:
+        return "".join(p if isinstance(p, str) else tokenizer.id_to_token(p) for p in pieces)
+
+    values = {
+        "start": text(template.start).removeprefix("<s>"),  # LLaVA's tokenizer adds that itself
+        "labels": template.labels,
+        "endings": {role: text(ending) for role, ending in template.endings.items()},
+        "system": template.default_system,
+        "space_before_image": template.space_before_image,
+        "image": image,
+    }
+    return f"{{% set t = {json.dumps(values)} %}}{_JINJA}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 from uuid import UUID, uuid4
@@ -16,15 +16,13 @@ from volcano_ray.core.chat import Conversation, Distortion, Image
 from volcano_ray.core.stateless import is_stateless
 from volcano_ray.models.loading.repository import Repository, read_json
 from volcano_ray.models.loading.weights import Weights
-from volcano_ray.models.prompt import Box, Piece, Prompt, Tile
+from volcano_ray.models.prompt import Box, ChatTemplate, Layouts, Piece, Prompt, Tile
 from volcano_ray.models.shape import DecoderShape
 from volcano_ray.models.text import TextCodec
 
-Layouts = Mapping[Image, Sequence[Piece]]
-
 
 class Vision(nn.Module, ABC):
-    """Its two children are named as their weights are."""
+    """A vision tower and its projector, named as their weights are."""
 
     vision: nn.Module
     projector: Any  # a Sequential that starts with a Linear
@@ -38,10 +36,11 @@ class Vision(nn.Module, ABC):
 
 
 class Family(ABC):
-    """Holds no weights, and is safe to use from several threads."""
+    """A model family's tokenizer, template and image processing. Thread-safe, with no weights."""
 
     config: Any  # transformers' config object
     codec: TextCodec
+    template: ChatTemplate
     shape: DecoderShape
     tile_length: int
     image_processor: Any
@@ -53,17 +52,13 @@ class Family(ABC):
         """Decodes an image into its tiles and the tokens that frame them."""
 
     @abstractmethod
-    def pieces(self, chat: Conversation, layouts: Layouts) -> Iterator[Piece]:
-        """The prompt template."""
-
-    @abstractmethod
     def vision_module(self) -> Vision: ...
 
     def is_unused(self, weight: str) -> bool:
         return False
 
     def prompt(self, chat: Conversation, layouts: Layouts) -> Prompt:
-        return Prompt.assemble(self.pieces(chat, layouts), self.codec)
+        return Prompt.assemble(self.template.pieces(chat, layouts), self.codec)
 
     def answer_ids(self, text: str) -> list[int]:
         """An answer as it follows a prompt, without its end token."""

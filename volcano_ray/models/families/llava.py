@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import PIL.Image
@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from transformers import CLIPImageProcessorPil, CLIPVisionModel, LlavaConfig
 from transformers.activations import ACT2FN
 
-from volcano_ray.core.chat import Conversation, Image
+from volcano_ray.core.chat import Image
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.images import decode
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.models.families.base import Family, Layouts, Vision, processor_options
+from volcano_ray.models.families.base import Family, Vision, processor_options
 from volcano_ray.models.loading.checkpoint import Checkpoint, unsupported
-from volcano_ray.models.prompt import Box, Piece
+from volcano_ray.models.prompt import Box, ChatTemplate, Piece
 from volcano_ray.models.shape import DecoderShape
 from volcano_ray.models.text import TextCodec
 
-SYSTEM = (
+_SYSTEM = (
     "A chat between a curious {0} and an artificial intelligence assistant. "
     "The assistant gives helpful, detailed, and polite answers to the {0}'s questions."
 )
@@ -49,9 +49,22 @@ class Llava(Family):
         )
         trained = "pad" if checkpoint.config.get("image_aspect_ratio", "pad") == "pad" else "crop"
         self.aspect = settings.aspect or trained
-        self._template = settings.template or "vicuna_v1"
-        self._begin, self.end_id = self.codec.control("<s>"), self.codec.control("</s>")
-        self.stops = ("###",) if self._template == "llava_v0" else ()
+        self.end_id, start = self.codec.control("</s>"), (self.codec.control("<s>"), " ")
+        if settings.template == "llava_v0":
+            self.stops = ("###",)
+            self.template = ChatTemplate(
+                start=start,
+                labels={"system": "", "user": "Human: ", "assistant": "Assistant: "},
+                endings=dict.fromkeys(("system", "user", "assistant"), self.stops),
+                default_system=_SYSTEM.format("human"),
+            )
+        else:
+            self.template = ChatTemplate(
+                start=start,
+                labels={"system": "", "user": "USER: ", "assistant": "ASSISTANT: "},
+                endings={"system": [" "], "user": [" "], "assistant": [self.end_id]},
+                default_system=_SYSTEM.format("user"),
+            )
 
     def lay_out(self, image: Image) -> Sequence[Piece]:
         picture = decode(image)
@@ -63,25 +76,6 @@ class Llava(Family):
         (tile,) = self._tiles(image, pixels, [box])
         # Training encoded the text after the image on its own, which put a marker before it.
         return tile, " \n"
-
-    def pieces(self, chat: Conversation, layouts: Layouts) -> Iterator[Piece]:
-        system = chat.system
-        if system is None:
-            system = SYSTEM.format("user" if self._template == "vicuna_v1" else "human")
-        user, assistant = "USER:", "ASSISTANT:"
-        gap: Piece = " "
-        end: Piece = self.end_id
-        if self.stops:
-            user, assistant, gap, end = "Human:", "Assistant:", self.stops[0], self.stops[0]
-        yield from (self._begin, " ")
-        if system:
-            yield from (system, gap)
-        for turn in chat.turns:
-            yield f"{user if turn.role == 'user' else assistant} "
-            for image in turn.images:
-                yield from layouts[image]
-            yield from (turn.text, gap if turn.role == "user" else end)
-        yield assistant
 
     def vision_module(self) -> Vision:
         return _Vision(self)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AutoModel, Idefics3Config
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from volcano_ray.core.chat import Conversation, Image
+from volcano_ray.core.chat import Image
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.images import decode
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.models.families.base import Family, Layouts, Vision, processor_options
+from volcano_ray.models.families.base import Family, Vision, processor_options
 from volcano_ray.models.loading.checkpoint import Checkpoint
-from volcano_ray.models.prompt import Box, Piece
+from volcano_ray.models.prompt import Box, ChatTemplate, Piece
 from volcano_ray.models.shape import DecoderShape
 from volcano_ray.models.text import TextCodec
 
@@ -35,6 +35,13 @@ class SmolVlm(Family):
         options |= {"do_image_splitting": settings.tiles, "do_pad": False}
         self.image_processor = Idefics3ImageProcessorPil(**options)
         self.end_id = self.codec.control("<end_of_utterance>")
+        labels = {"system": "System: ", "user": "User: ", "assistant": "Assistant: "}
+        self.template = ChatTemplate(
+            start=[self.codec.control("<|im_start|>")],
+            labels=labels,
+            endings=dict.fromkeys(labels, (self.end_id, "\n")),
+            space_before_image=False,
+        )
 
     def lay_out(self, image: Image) -> Sequence[Piece]:
         processed = self.image_processor(
@@ -58,17 +65,6 @@ class SmolVlm(Family):
         if parts:
             pieces.append("\n")
         return *pieces, border, control("<global-img>"), whole, border
-
-    def pieces(self, chat: Conversation, layouts: Layouts) -> Iterator[Piece]:
-        yield self.codec.control("<|im_start|>")
-        if chat.system:
-            yield from (f"System: {chat.system}", self.end_id, "\n")
-        for turn in chat.turns:
-            yield turn.role.capitalize() + (":" if turn.images else ": ")
-            for image in turn.images:
-                yield from layouts[image]
-            yield from (turn.text, self.end_id, "\n")
-        yield "Assistant:"
 
     def vision_module(self) -> Vision:
         return _Vision(self.config)
