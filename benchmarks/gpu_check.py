@@ -46,7 +46,7 @@ from volcano_ray.methods.rvd import AdaptiveBlend
 from volcano_ray.models.families import family_of
 from volcano_ray.models.loading.checkpoint import open_checkpoint
 from volcano_ray.models.loading.weights import Weights
-from volcano_ray.train.model import load_student, optimiser_for
+from volcano_ray.train.model import load_trainable, optimiser_for
 from volcano_ray.train.packing import Tokeniser, pack_records
 from volcano_ray.train.recipe import Recipe
 
@@ -209,7 +209,7 @@ def check_training(settings: ModelSettings, scratch: Path) -> Figures:
     family = engine_for("tiny", replace(settings, kv_memory="10MB"), scratch).family
     weights = Weights("the random model", {n: v.clone for n, v in model.state_dict().items()})
     recipe = Recipe(learning_rate=1e-3)
-    student, tower = load_student(family, weights, recipe, device, dtype)
+    trainable, tower = load_trainable(family, weights, recipe, device, dtype)
     photos = questions.generate_photos(scratch, 2, seed=3)
     asked = [(photo, text) for photo in photos for text in questions.OPEN_QUESTIONS]
     turns = [(Message("user", text, (photo,)), Message("assistant", text)) for photo, text in asked]
@@ -220,10 +220,10 @@ def check_training(settings: ModelSettings, scratch: Path) -> Figures:
         ids = [*family.answer_ids(text), family.end_id]
         logits = peer.logits(Conversation((Turn("user", text, (load_image(photo),)),)), ids)
         theirs -= float(logits.log_softmax(1)[range(len(ids)), ids].sum()) / len(pack.targets)
-    before = student(pack, tower.features(pack)) / len(pack.targets)
+    before = trainable(pack, tower.features(pack)) / len(pack.targets)
     before.backward()
-    optimiser_for(student, recipe).step()
-    after = student(pack, tower.features(pack)).item() / len(pack.targets)
+    optimiser_for(trainable, recipe).step()
+    after = trainable(pack, tower.features(pack)).item() / len(pack.targets)
     # Transformers' logits are cut to the real vocabulary here, and training's have the filler rows.
     passed = abs(before.item() - theirs) < 0.15 and after < before.item() - 0.1
     return {"passed": passed, "loss": before.item(), "transformers_loss": theirs, "after": after}

@@ -14,7 +14,7 @@ from volcano_ray.models.families import family_of
 from volcano_ray.models.loading.checkpoint import open_checkpoint
 from volcano_ray.models.loading.weights import Stored
 from volcano_ray.train.recipe import Recipe
-from volcano_ray.train.zero import ShardedStudent
+from volcano_ray.train.zero import ShardedModel
 
 
 def main(model, folder):
@@ -28,8 +28,8 @@ def main(model, folder):
 
     weights.stored = {name: noted(name, stored) for name, stored in weights.stored.items()}
     try:
-        student = ShardedStudent(family, weights, Recipe(), 1, torch.device("cpu"), torch.float32)
-        torch.save(student.gather(), f"{folder}/{rank}.pt")
+        trainable = ShardedModel(family, weights, Recipe(), 1, torch.device("cpu"), torch.float32)
+        torch.save(trainable.gather(), f"{folder}/{rank}.pt")
     except InputError as error:
         report["error"] = str(error)
     Path(folder, f"{rank}.json").write_text(json.dumps(report))

@@ -17,7 +17,7 @@ from volcano_ray.models.loading.checkpoint import open_checkpoint
 from volcano_ray.train import batches
 from volcano_ray.train.corpus import Corpus
 from volcano_ray.train.export import export
-from volcano_ray.train.model import load_student
+from volcano_ray.train.model import load_trainable
 from volcano_ray.train.packing import Tokeniser, pack_records
 from volcano_ray.train.recipe import Recipe
 
@@ -28,9 +28,9 @@ def opened(model):
     return family_of(checkpoint, settings), checkpoint.read_weights
 
 
-def student_of(model, **recipe):
+def trainable_of(model, **recipe):
     family, read = opened(model)
-    return family, *load_student(
+    return family, *load_trainable(
         family, read(), Recipe(**recipe), torch.device("cpu"), torch.float32
     )
 
@@ -40,8 +40,8 @@ def packs_of(family, file, limit, max_length=2048):
     return list(pack_records(records, Tokeniser(family, max_length), limit))
 
 
-def mean_loss(student, tower, packs):
-    total = sum(student(pack, tower.features(pack)) for pack in packs)
+def mean_loss(trainable, tower, packs):
+    total = sum(trainable(pack, tower.features(pack)) for pack in packs)
     return total / sum(len(pack.targets) for pack in packs)
 
 
@@ -50,27 +50,30 @@ def test_packed_or_not_the_loss_and_gradients_are_transformers(
     llava_folder, tmp_path, limit, count, tiles
 ):
     cases, plain = training.conversations(), oracle.LlavaOracle(llava_folder)
-    family, student, tower = student_of(llava_folder)
+    family, trainable, tower = trainable_of(llava_folder)
     packs = packs_of(family, training.write_records(tmp_path, cases), limit)
     assert (len(packs), sum(len(pack.tiles) for pack in packs)) == (count, tiles)
-    ours, theirs = mean_loss(student, tower, packs), training.mean_loss(plain, cases)
+    ours, theirs = mean_loss(trainable, tower, packs), training.mean_loss(plain, cases)
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-5)
     ours.backward()
     theirs.backward()
     model = plain.model.model
     for one, other in (
-        (student.projector[0], model.multi_modal_projector.linear_1),
-        (student.text.layers[0].self_attn.k_proj, model.language_model.layers[0].self_attn.k_proj),
+        (trainable.projector[0], model.multi_modal_projector.linear_1),
+        (
+            trainable.text.layers[0].self_attn.k_proj,
+            model.language_model.layers[0].self_attn.k_proj,
+        ),
     ):
         torch.testing.assert_close(one.weight.grad, other.weight.grad, atol=1e-5, rtol=1e-3)
 
 
 def test_smolvlm_s_loss_and_export(smolvlm_oracle, tmp_path):
     cases = [case for case in training.conversations(4, 1) if case[0] in (0, None)]
-    family, student, tower = student_of(SMOLVLM)
+    family, trainable, tower = trainable_of(SMOLVLM)
     with torch.no_grad():
         ours = mean_loss(
-            student, tower, packs_of(family, training.write_records(tmp_path, cases), 999)
+            trainable, tower, packs_of(family, training.write_records(tmp_path, cases), 999)
         )
         theirs = training.mean_loss(smolvlm_oracle, cases, family.end_id)
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-4)
@@ -78,10 +81,10 @@ def test_smolvlm_s_loss_and_export(smolvlm_oracle, tmp_path):
     export(
         family,
         opened(SMOLVLM)[1](),
-        {"text.norm.weight": student.text.norm.weight},
+        {"text.norm.weight": trainable.text.norm.weight},
         Recipe(),
         out,
-        knows_the_loop=True,
+        trained_for_volcano=True,
     )
     asked = chat(photo(0, (90, 50)), "Is there a dog?", "No.", "Why?", system="Be brief.")
     assert_same_inputs(AutoProcessor.from_pretrained(out), asked, smolvlm_oracle)
@@ -110,10 +113,10 @@ def test_the_original_format_exports_to_one_that_both_load(
         Formats(llava_oracle, llava_folder, tmp_path).sharded()["model"],
         str(tmp_path),
     )
-    family, student, _ = student_of(original)
-    trained = {name: each.detach() for name, each in student.named_parameters()}
+    family, trainable, _ = trainable_of(original)
+    trained = {name: each.detach() for name, each in trainable.named_parameters()}
     trained["text.norm.weight"] = trained["text.norm.weight"] * 2
-    export(family, opened(original)[1](), trained, Recipe(), out, knows_the_loop=True)
+    export(family, opened(original)[1](), trained, Recipe(), out, trained_for_volcano=True)
     asked = chat(photo(5, (90, 50)), "Is there a dog?", "Yes", "What color?", system=system)
     processor = AutoProcessor.from_pretrained(out)
     given = assert_same_inputs(processor, asked, llava_oracle)
@@ -132,22 +135,22 @@ def test_the_original_format_exports_to_one_that_both_load(
 
 def test_a_lora_is_exported_merged(llava_folder, tmp_path):
     cases, recipe = training.conversations(2, 1), Recipe(lora=True, lora_rank=4)
-    family, student, tower = student_of(llava_folder, lora=True, lora_rank=4)
-    trained = {name: each for name, each in student.named_parameters() if each.requires_grad}
+    family, trainable, tower = trainable_of(llava_folder, lora=True, lora_rank=4)
+    trained = {name: each for name, each in trainable.named_parameters() if each.requires_grad}
     assert all("lora_" in name or name.startswith("projector") for name in trained)
     packs = packs_of(family, training.write_records(tmp_path, cases), 4096)
     with torch.no_grad():
-        before = mean_loss(student, tower, packs).item()
+        before = mean_loss(trainable, tower, packs).item()
         for each in trained.values():
             each.add_(torch.randn_like(each), alpha=0.05)
-        after = mean_loss(student, tower, packs).item()
+        after = mean_loss(trainable, tower, packs).item()
     export(
         family,
         opened(llava_folder)[1](),
         trained,
         recipe,
         str(tmp_path),
-        knows_the_loop=False,
+        trained_for_volcano=False,
     )
     plain = copy.copy(oracle.LlavaOracle(llava_folder))
     plain.model = AutoModelForImageTextToText.from_pretrained(tmp_path)

@@ -16,7 +16,7 @@ from tests.support import training
 from tests.support.cluster import lines_of, processes_named, ray_head, wait_until
 from volcano_ray.train import batches
 from volcano_ray.train.corpus import Corpus
-from volcano_ray.train.data_loading import Measured
+from volcano_ray.train.data_loading import RecordStats
 
 pytestmark = pytest.mark.slow
 RATE, SIZE = 1e-3, 5
@@ -43,7 +43,9 @@ def command(model, folder, epochs):
 def expected(model, folder, epochs):
     records = dict(enumerate(Corpus([folder / "seen.json", folder / "text.json"], None, None).all))
     steps = list(batches.global_batches(records, SIZE, epochs, seed=3))
-    sizes = {i: Measured(40 + 576 * len(r.images), 576 * len(r.images)) for i, r in records.items()}
+    sizes = {
+        i: RecordStats(40 + 576 * len(r.images), 576 * len(r.images)) for i, r in records.items()
+    }
     parts = [batches.shares(step, records, sizes, 2) for step in steps]
     seeing = [{any(record.images for record in part) for part in step if part} for step in parts]
     assert {True, False} in seeing  # in some step, one worker has only text

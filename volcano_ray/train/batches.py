@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from volcano_ray.data.record import Record
-from volcano_ray.train.data_loading import Measured
+from volcano_ray.train.data_loading import RecordStats
 
 
 def by_image(records: Mapping[int, Record], most: int) -> list[list[int]]:
@@ -20,7 +20,7 @@ def by_image(records: Mapping[int, Record], most: int) -> list[list[int]]:
 def global_batches(
     records: Mapping[int, Record], size: int, epochs: int, seed: int
 ) -> Iterator[list[int]]:
-    """Images are shuffled, each with its records. The number of workers plays no part."""
+    """Each step's records. Images are shuffled with their records, whatever the workers."""
     groups, draw = by_image(records, size), random.Random(seed)
     for _ in range(epochs):
         draw.shuffle(groups)
@@ -31,10 +31,10 @@ def global_batches(
 def shares(
     batch: Sequence[int],
     records: Mapping[int, Record],
-    measured: Mapping[int, Measured],
+    measured: Mapping[int, RecordStats],
     workers: int,
 ) -> list[list[Record]]:
-    """Runs of neighbours with about as many tokens each, an image's counted once."""
+    """Splits a batch into a run for each worker, of about equal tokens. An image counts once."""
     costs = [
         measured[index].tokens
         - (

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import islice
+from itertools import batched, islice
 from typing import Any
 
 from volcano_ray.core import storage
@@ -18,7 +18,7 @@ from volcano_ray.data.conversations import image_root, read_conversations
 from volcano_ray.data.record import Record
 from volcano_ray.runs.folder import RunFolder
 from volcano_ray.train import batches
-from volcano_ray.train.data_loading import Feed, Measured
+from volcano_ray.train.data_loading import DataLoader, RecordStats
 
 BUILT_FILES = ("feedback.json", "gold.json")
 _GROUPS_IN_A_BLOCK = 16
@@ -34,7 +34,7 @@ class Corpus:
             for record in islice(read_conversations(file), limit)
         ]
         self.measured = {
-            index: Measured(dropped="malformed", error=record.error)
+            index: RecordStats(dropped="malformed", error=record.error)
             for index, record in enumerate(self.all)
             if record.error
         }
@@ -44,25 +44,20 @@ class Corpus:
         return {i: record for i, record in enumerate(self.all) if not self.measured[i].dropped}
 
     def digest(self) -> str:
-        """Leaves out the images' folder, which may move."""
+        """Identifies the records. It leaves out the images' folder, which may move."""
         digest = hashlib.sha256()
         for record in self.all:
             names = [os.path.basename(i) if isinstance(i, str) else i for i in record.images]
             digest.update(ascii([names, record.system, [m.text for m in record.messages]]).encode())
         return f"{len(self.all)} records, {digest.hexdigest()[:12]}"
 
-    def measure(self, feed: Feed, advance: Callable[[int], None]) -> None:
+    def measure(self, loader: DataLoader, advance: Callable[[int], None]) -> None:
         waiting = {i: record for i, record in enumerate(self.all) if i not in self.measured}
-        groups = batches.by_image(waiting, 256)
         blocks = [
-            {
-                index: waiting[index]
-                for group in groups[at : at + _GROUPS_IN_A_BLOCK]
-                for index in group
-            }
-            for at in range(0, len(groups), _GROUPS_IN_A_BLOCK)
+            {index: waiting[index] for group in groups for index in group}
+            for groups in batched(batches.by_image(waiting, 256), _GROUPS_IN_A_BLOCK, strict=False)
         ]
-        for measured in feed.measure(blocks):
+        for measured in loader.measure(blocks):
             self.measured |= measured
             advance(len(self.measured))
 
@@ -81,7 +76,7 @@ class Corpus:
         ]
         return [[step[worker] for step in steps] for worker in range(workers)]
 
-    def teaches_the_loop(self) -> bool:
+    def teaches_volcano(self) -> bool:
         prompts, questions = StagePrompts(), [r.messages[0].text for r in self.usable.values()]
         openings = (prompt.partition("\n")[0] for prompt in (prompts.critique, prompts.revise))
         return all(any(text.startswith(opening) for text in questions) for opening in openings)
@@ -105,7 +100,7 @@ class Corpus:
 
 
 def image_digest(records: Sequence[Record]) -> str | None:
-    """Of their content. None if none can be read, so that a finished run opens without them."""
+    """Hashes the images' content. None if none can be read, so a finished run opens without."""
 
     def digest(image: ImageSource) -> str:
         with suppress(SampleError):
@@ -119,7 +114,7 @@ def image_digest(records: Sequence[Record]) -> str | None:
 
 
 def _files(locations: Sequence[str], images: str | None) -> Iterator[tuple[str, str]]:
-    """Each with the folder of its images."""
+    """Each file of records, with the folder of its images."""
     for location in map(storage.absolute, locations):
         if storage.is_folder(location):
             photos = images or RunFolder(location).summary().get("images")

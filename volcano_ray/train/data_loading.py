@@ -24,7 +24,7 @@ _PACKERS = {"cpu": 1, "cuda": 2}  # for each worker
 _BYTES_AHEAD = 2**30
 
 
-class Measured(NamedTuple):
+class RecordStats(NamedTuple):
     tokens: int = 0
     image_tokens: int = 0
     is_shortened: bool = False
@@ -33,18 +33,20 @@ class Measured(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Feed:
+class DataLoader:
+    """Tokenises records and reads their images, on a pool of actors."""
+
     model: ModelSettings
     keys: Keys
     paths: SharedPaths
     max_length: int
 
-    def measure(self, blocks: Sequence[dict[int, Record]]) -> Iterator[dict[int, Measured]]:
+    def measure(self, blocks: Sequence[dict[int, Record]]) -> Iterator[dict[int, RecordStats]]:
         most = max(1, min(len(blocks) // _BLOCKS_WORTH_AN_ACTOR, _MOST_MEASURING))
         return self._map(blocks, self._measure, most, num_cpus=1)
 
     def packs(self, batches: Sequence[list[Record]], limit: int) -> Iterator[list[Pack]]:
-        """In order, on the worker's own node. They book no CPU: the workers may hold them all."""
+        """Each batch's packs, in order. Made on this node, with no CPU booked: none may be free."""
         from ray.data import DataContext, ExecutionResources
 
         options = DataContext.get_current().execution_options
@@ -54,7 +56,7 @@ class Feed:
         return self._map(batches, pack, most, num_cpus=0, label_selector=this_node())
 
     def _map(self, values: Sequence[Any], work: Any, most: int, **placing: Any) -> Iterator[Any]:
-        """On actors: Ray ends idle task workers, and each new one would import torch again."""
+        """Maps on actors: Ray ends idle task workers, and each new one would import torch."""
         from ray.data import ActorPoolStrategy
 
         if values:
@@ -69,19 +71,19 @@ class Feed:
                 )
             )
 
-    def _measure(self, records: dict[int, Record]) -> dict[int, Measured]:
+    def _measure(self, records: dict[int, Record]) -> dict[int, RecordStats]:
         tokenise = self._tokeniser()
 
-        def measure(record: Record) -> Measured:
+        def measure(record: Record) -> RecordStats:
             try:
-                examples, answers, is_shortened = tokenise(record)
+                examples, is_shortened = tokenise(record)
             except SampleError as error:
-                return Measured(dropped="unreadable image", error=str(error))
+                return RecordStats(dropped="unreadable image", error=str(error))
             if not examples:
-                return Measured(dropped="too long" if answers else "no answer")
+                return RecordStats(dropped="too long" if is_shortened else "no answer")
             prompt, answer = examples[-1]
             image_tokens = sum(tile.length for _, tile in prompt.tiles)
-            return Measured(len(prompt.keys) + len(answer), image_tokens, is_shortened)
+            return RecordStats(len(prompt.keys) + len(answer), image_tokens, is_shortened)
 
         return {index: measure(record) for index, record in records.items()}
 
@@ -98,9 +100,9 @@ class Feed:
 
 
 class _Actor:
-    def __init__(self, feed: Feed, work: Any) -> None:
-        feed.keys.install()
-        self._paths, self._work = feed.paths, work
+    def __init__(self, loader: DataLoader, work: Any) -> None:
+        loader.keys.install()
+        self._paths, self._work = loader.paths, work
 
     def __call__(self, block: pa.Table) -> pa.Table:
         try:

@@ -37,9 +37,9 @@ def export(
     recipe: Recipe,
     out: str,
     *,
-    knows_the_loop: bool,
+    trained_for_volcano: bool,
 ) -> None:
-    """`weights` are those that training began with. A LoRA is merged into them."""
+    """Saves `weights`, which training began with, updated by `trained`. A LoRA is merged in."""
     update = Weights(
         "the training", {n.replace(".default.", "."): t.detach for n, t in trained.items()}
     )
@@ -53,7 +53,7 @@ def export(
     processor, config = processor_of(family), copy.deepcopy(family.config)
     dtype = next(iter(trained.values())).dtype
     config.image_token_id = processor.tokenizer.convert_tokens_to_ids(PLACEHOLDER)
-    setattr(config, TRAINED_MARK, knows_the_loop)
+    setattr(config, TRAINED_MARK, trained_for_volcano)
     # The original LLaVA format has no row for the image's token.
     added = _VOCABULARY_STEP if config.image_token_id >= family.shape.stored_vocabulary else 0
     config.text_config.vocab_size += added

@@ -13,20 +13,20 @@ from volcano_ray.core.settings import CPU_MODEL, ModelSettings
 from volcano_ray.models.loading.identity import pin
 from volcano_ray.runtime.nodes import cluster_nodes, say_if_taken, usable_gpus
 from volcano_ray.runtime.pool import cpu_replicas
-from volcano_ray.train.worker import CHECKPOINTS, Assignment
+from volcano_ray.train.worker import CHECKPOINTS, TrainLoop
 
 GPU_BASE_MODEL = "liuhaotian/llava-v1.5-7b"
 _PAPER_S_GPUS = 8
 _MOST_FAILURES = 3
 
 
-class Workers(NamedTuple):
+class WorkerPlan(NamedTuple):
     model: ModelSettings
     number: int
     resources: dict[str, float]
 
 
-def plan_workers(model: ModelSettings, number: int | None) -> Workers:
+def plan_workers(model: ModelSettings, number: int | None) -> WorkerPlan:
     nodes = cluster_nodes()
     gpus = usable_gpus(nodes, model)
     name = model.model or (GPU_BASE_MODEL if gpus else CPU_MODEL)
@@ -34,30 +34,30 @@ def plan_workers(model: ModelSettings, number: int | None) -> Workers:
     if gpus and number and number > gpus:
         raise InputError(f"--workers {number} needs more GPUs than the cluster's {gpus}")
     if gpus:
-        workers = Workers(
+        workers = WorkerPlan(
             replace(model, device="cuda"), number or min(gpus, _PAPER_S_GPUS), {"GPU": 1}
         )
     else:
         threads, _ = cpu_replicas(nodes, model.threads, number or 1)
-        workers = Workers(
+        workers = WorkerPlan(
             replace(model, device="cpu", threads=threads), number or 1, {"CPU": threads}
         )
     say_if_taken(workers.number, workers.resources)
     return workers
 
 
-def follow(assignment: Assignment, workers: Workers) -> Iterator[list[dict[str, Any]]]:
-    """Yields steps' figures. After a restart, they come again from the first."""
+def run_workers(loop: TrainLoop, workers: WorkerPlan) -> Iterator[list[dict[str, Any]]]:
+    """Trains, and yields steps' figures. After a restart, they come again from the first."""
     from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
     from volcano_ray.train.gpu_backend import GpuConfig
 
-    filesystem, path = storage.resolve(assignment.out)
+    filesystem, path = storage.resolve(loop.out)
     on_gpus = "GPU" in workers.resources
     trainer = TorchTrainer(
-        lambda: assignment(),
-        torch_config=GpuConfig(events=assignment.events) if on_gpus else None,
+        lambda: loop(),
+        torch_config=GpuConfig(events=loop.events) if on_gpus else None,
         scaling_config=ScalingConfig(
             num_workers=workers.number, use_gpu=on_gpus, resources_per_worker=workers.resources
         ),
@@ -82,9 +82,9 @@ def follow(assignment: Assignment, workers: Workers) -> Iterator[list[dict[str, 
 
     # Off the main thread, where Ray Train would turn Ctrl-C into exit status 0.
     threading.Thread(target=fit, daemon=True).start()
-    while not (fitted.done() and assignment.events.empty()):
+    while not (fitted.done() and loop.events.empty()):
         try:
-            event = assignment.events.get(timeout=1)
+            event = loop.events.get(timeout=1)
         except queue.Empty:
             continue
         if isinstance(event, VolcanoError):

@@ -21,8 +21,8 @@ from volcano_ray.train.packing import Pack
 from volcano_ray.train.recipe import Recipe
 
 
-class Tower:
-    """Every worker has the whole of it, outside ZeRO, so one with no image need not run it."""
+class FrozenTower:
+    """The vision tower. Each worker has all of it, outside ZeRO, and runs it only for images."""
 
     def __init__(self, vision: Vision) -> None:
         speed_up(vision.vision)
@@ -38,12 +38,12 @@ class Tower:
         return torch.cat(self._tiles.features([tile for _, tile in pack.tiles]))
 
 
-class Student(nn.Module):
-    """Its parameters have the names that `Weights` gives them."""
+class TrainableModel(nn.Module):
+    """The decoder, head and projector, with the parameter names that `Weights` gives them."""
 
     projector: nn.Module
 
-    def __init__(self, family: Family, dtype: torch.dtype, is_tied: bool) -> None:
+    def __init__(self, family: Family, dtype: torch.dtype) -> None:
         super().__init__()
         shape = family.shape
         with no_init_weights():
@@ -51,7 +51,7 @@ class Student(nn.Module):
                 family.config.text_config, dtype=dtype, attn_implementation="sdpa"
             )
             self.head = nn.Linear(shape.width, shape.stored_vocabulary, bias=False, dtype=dtype)
-        if is_tied:
+        if shape.tied_head:
             self.head.weight = self.text.embed_tokens.weight
 
     def forward(self, pack: Pack, features: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _fill(parameter: nn.Parameter, weights: Weights, name: str) -> None:
     parameter.copy_(weights.take(name, *parameter.shape))
 
 
-def load_student(
+def load_trainable(
     family: Family,
     weights: Weights,
     recipe: Recipe,
@@ -86,40 +86,42 @@ def load_student(
     dtype: torch.dtype,
     building: Callable[[], AbstractContextManager[Any]] | None = None,
     fill: Callable[[nn.Parameter, Weights, str], None] = _fill,
-) -> tuple[Student, Tower]:
-    """Under ZeRO, `building` shards each parameter as it is made and `fill` sets all its shards."""
+) -> tuple[TrainableModel, FrozenTower]:
+    """Builds the model from a checkpoint's weights, with a LoRA if the recipe has one.
+
+    Under ZeRO, `building` shards each parameter as it is made and `fill` sets all its shards.
+    """
     vision = family.load_vision(weights, device, dtype)
-    is_tied = family.shape.tied_head
-    if is_tied:
+    if family.shape.tied_head:
         weights.discard(lambda name: name == "head.weight")
     with building() if building else torch.device(device):
-        student = Student(family, dtype, is_tied)
+        model = TrainableModel(family, dtype)
     with torch.no_grad():
-        for name, parameter in student.named_parameters():
+        for name, parameter in model.named_parameters():
             fill(parameter, weights, name)
     weights.check_all_taken()
     if recipe.lora:
         from peft import LoraConfig, inject_adapter_in_model
 
         torch.manual_seed(recipe.seed)
-        student.head.requires_grad_(False)
-        inject_adapter_in_model(LoraConfig(**lora_config(recipe)), student.text)
-    student.projector = vision.projector.requires_grad_(True)
+        model.head.requires_grad_(False)
+        inject_adapter_in_model(LoraConfig(**lora_config(recipe)), model.text)
+    model.projector = vision.projector.requires_grad_(True)
     if recipe.gradient_checkpointing:
-        student.text.gradient_checkpointing_enable({"use_reentrant": False})
-    return student.train(), Tower(vision)
+        model.text.gradient_checkpointing_enable({"use_reentrant": False})
+    return model.train(), FrozenTower(vision)
 
 
 def lora_config(recipe: Recipe) -> dict[str, Any]:
     return {"r": recipe.lora_rank, "lora_alpha": 2 * recipe.lora_rank, "target_modules": ".*_proj"}
 
 
-def optimiser_for(student: Student, recipe: Recipe) -> torch.optim.Optimizer:
-    """Beside a LoRA, the projector learns at a tenth of its rate, as in LLaVA-1.5."""
-    decoder = dict.fromkeys([*student.text.parameters(), *student.head.parameters()])
+def optimiser_for(model: TrainableModel, recipe: Recipe) -> torch.optim.Optimizer:
+    """AdamW. Beside a LoRA, the projector learns at a tenth of its rate, as in LLaVA-1.5."""
+    decoder = dict.fromkeys([*model.text.parameters(), *model.head.parameters()])
     projector_rate = recipe.peak_rate / (10 if recipe.lora else 1)
     groups: list[dict[str, Any]] = [
         {"params": [each for each in decoder if each.requires_grad]},
-        {"params": list(student.projector.parameters()), "lr": projector_rate},
+        {"params": list(model.projector.parameters()), "lr": projector_rate},
     ]
     return torch.optim.AdamW(groups, recipe.peak_rate, weight_decay=recipe.weight_decay, fused=True)

@@ -30,12 +30,11 @@ class Example(NamedTuple):
 
 class Tokenised(NamedTuple):
     examples: list[Example]
-    answers: int  # that the record has, whether or not they fit
     is_shortened: bool
 
 
 class Tokeniser:
-    """Keeps the images that it has read, so make one for each batch."""
+    """Turns a record into an example for each answer. It keeps images, so make one per batch."""
 
     def __init__(self, family: Family, max_length: int) -> None:
         self._family, self._max_length = family, min(max_length, family.shape.context)
@@ -46,17 +45,16 @@ class Tokeniser:
         turns = tuple(
             Turn(m.role, m.text, tuple(map(self._load, m.images))) for m in record.messages
         )
-        answered = [at for at in range(1, len(turns), 2) if turns[at].text]
         examples = []
-        for at in answered:
+        for at in (at for at in range(1, len(turns), 2) if turns[at].text):
             prompt = self._family.prompt(Conversation(turns[:at], record.system), self._layouts)
             answer = [*self._family.answer_ids(turns[at].text), self._family.end_id]
             room = self._max_length - len(prompt.keys)
             if room > 0:
                 examples.append(Example(prompt, answer[:room]))
             if room < len(answer):
-                return Tokenised(examples, len(answered), True)
-        return Tokenised(examples, len(answered), False)
+                return Tokenised(examples, True)
+        return Tokenised(examples, False)
 
     def _load(self, source: ImageSource) -> Image:
         if source not in self._images:
@@ -74,11 +72,13 @@ class Pack:
     positions: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     tiles: list[tuple[int, Tile]] = field(default_factory=list)  # with the row where each starts
-    targets: list[tuple[int, int]] = field(default_factory=list)  # a row, and the token to follow
+    targets: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # a row, and the token to run_workers
 
     @classmethod
     def idle(cls) -> Pack:
-        """For a worker with less to do than the others, who need it to take part."""
+        """A pack with no targets, for a worker that must keep in step with busier ones."""
         return cls([0], [0], [_ROOT])
 
     def visibility(self) -> np.ndarray:
@@ -122,7 +122,7 @@ def _inputs(example: Example) -> tuple[int, ...]:
 
 
 def pack_records(records: Sequence[Record], tokenise: Tokeniser, limit: int) -> Iterator[Pack]:
-    """An image's neighbouring records stay in one pack, unless they are too many for any."""
+    """Packs of at most `limit` rows. An image's neighbouring records share one, if they fit."""
     tree = _Tree()
     for _, group in groupby(records, lambda record: record.images or id(record)):
         by_record = [tokenise(record).examples for record in group]

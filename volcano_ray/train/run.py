@@ -18,10 +18,10 @@ from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import SharedPaths, this_node
 from volcano_ray.runtime.watcher import Watcher
 from volcano_ray.train.corpus import Corpus, image_digest
-from volcano_ray.train.data_loading import Feed
-from volcano_ray.train.launch import Workers, follow, plan_workers
+from volcano_ray.train.data_loading import DataLoader
+from volcano_ray.train.launch import WorkerPlan, plan_workers, run_workers
 from volcano_ray.train.recipe import SPEED_ONLY, Recipe
-from volcano_ray.train.worker import CHECKPOINTS, Assignment
+from volcano_ray.train.worker import CHECKPOINTS, TrainLoop
 
 
 def train(
@@ -36,29 +36,29 @@ def train(
 ) -> dict[str, Any]:
     began = time.monotonic()
     connect()
-    placed = plan_workers(model, workers)
+    plan = plan_workers(model, workers)
     chosen = {k: v for k, v in asdict(recipe).items() if k not in SPEED_ONLY}
     # ZeRO's checkpoints hold a shard for each worker, so their number cannot change.
     chosen |= {
-        "workers": placed.number,
+        "workers": plan.number,
         "data": training.digest(),
         "validation": validation.digest(),
     }
-    manifest = identity.identify("train", placed.model, chosen)
+    manifest = identity.identify("train", plan.model, chosen)
     manifest["image_content"] = image_digest([*training.all, *validation.all])
     folder = RunFolder(identity.run_location(out, manifest), "training")
     with folder.locked():
         finished = folder.read("summary.json")
         identity.claim(folder, manifest, is_begun=bool(finished or _has_checkpoint(folder)))
-        watcher.announce(folder.location, placed.model)
+        watcher.announce(folder.location, plan.model)
         if finished:
             folder.remove(CHECKPOINTS)
             return folder.summary()
-        assignment, steps = _prepare(folder, training, validation, placed, recipe, watcher)
+        loop, steps = _prepare(folder, training, validation, plan, recipe, watcher)
         history: dict[int, dict[str, Any]] = {}
         watcher.begin("steps", 0, steps)
         with _tensorboard(folder) as board:
-            for event in follow(assignment, placed):
+            for event in run_workers(loop, plan):
                 for figures in event:
                     if figures["step"] not in history:  # a restart repeats steps
                         for name in figures.keys() - {"step"}:
@@ -79,9 +79,9 @@ def train(
             "metrics": {k: v for k, v in history[steps].items() if k.endswith("loss")},
             "groups": {},
             "official": None,
-            "trained_for_volcano": assignment.knows_the_loop,
+            "trained_for_volcano": loop.trained_for_volcano,
             "settings": manifest["settings"],
-            "model_revision": placed.model.revision,
+            "model_revision": plan.model.revision,
             "timings": {
                 "total_seconds": time.monotonic() - began,
                 "training_seconds": seconds,
@@ -97,38 +97,38 @@ def _prepare(
     folder: RunFolder,
     training: Corpus,
     validation: Corpus,
-    placed: Workers,
+    plan: WorkerPlan,
     recipe: Recipe,
     watcher: Watcher,
-) -> tuple[Assignment, int]:
+) -> tuple[TrainLoop, int]:
     import ray
     from ray.util.queue import Queue
 
-    model, corpora = placed.model, {"--data": training, "--validation": validation}
+    model, corpora = plan.model, {"--data": training, "--validation": validation}
     images = (image for corpus in corpora.values() for r in corpus.all for image in r.images)
     paths = SharedPaths.among(model, (f"{folder.location}/{MANIFEST}", *images))
     paths.check_on_nodes(with_gpu=False)
-    feed = Feed(model, Keys.of(model), paths, recipe.max_length)
+    loader = DataLoader(model, Keys.of(model), paths, recipe.max_length)
     for flag, corpus in corpora.items():
         if corpus.all or corpus is training:
             watcher.begin("records checked", 0, len(corpus.all))
-            corpus.measure(feed, watcher.advance)
+            corpus.measure(loader, watcher.advance)
             corpus.check_not_empty(flag)
             watcher.account(corpus.tally())
     folder.write("dropped.jsonl", map(json_line, training.problems() + validation.problems()))
-    size, workers = recipe.batch_size, placed.number
+    size, workers = recipe.batch_size, plan.number
     shares = training.shares(size, recipe.epochs, recipe.seed, workers)
-    assignment = Assignment(
-        feed=feed,
+    loop = TrainLoop(
+        loader=loader,
         recipe=recipe,
         training=list(map(ray.put, shares)),
         validation=list(map(ray.put, validation.shares(size, 1, 0, workers))),
         usable=hashlib.sha256(ascii(list(training.usable)).encode()).hexdigest(),
         out=folder.location,
-        knows_the_loop=training.teaches_the_loop() or is_trained_for_volcano(model),
+        trained_for_volcano=training.teaches_volcano() or is_trained_for_volcano(model),
         events=Queue(actor_options={"num_cpus": 0, "label_selector": this_node()}),
     )
-    return assignment, len(shares[0])
+    return loop, len(shares[0])
 
 
 def _has_checkpoint(folder: RunFolder) -> bool:
@@ -138,7 +138,7 @@ def _has_checkpoint(folder: RunFolder) -> bool:
 
 @contextmanager
 def _tensorboard(folder: RunFolder) -> Iterator[Any]:
-    """Live in a local folder. To object storage, the log is copied when training stops."""
+    """A TensorBoard writer. A local log is live; one in object storage is copied at the end."""
     from tensorboardX import SummaryWriter
 
     folder.remove("tensorboard")  # a resumed run logs its earlier steps again

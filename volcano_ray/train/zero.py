@@ -21,7 +21,7 @@ from transformers import get_cosine_schedule_with_warmup
 from volcano_ray.core.errors import VolcanoError
 from volcano_ray.models.families.base import Family
 from volcano_ray.models.loading.weights import Weights
-from volcano_ray.train.model import load_student, optimiser_for
+from volcano_ray.train.model import load_trainable, optimiser_for
 from volcano_ray.train.packing import Pack
 from volcano_ray.train.recipe import Recipe
 
@@ -29,7 +29,7 @@ _MOST_TRIES = 10
 _OWNER = re.compile(r"zero_pp_rank_(\d+)_")  # in DeepSpeed's file names
 
 
-class ShardedStudent:
+class ShardedModel:
     def __init__(
         self,
         family: Family,
@@ -42,16 +42,16 @@ class ShardedStudent:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # needs a C++ compiler
         self._device = device
         config = _config(family, recipe, device, dtype)
-        student, self._tower = load_student(
+        model, self._tower = load_trainable(
             *(family, weights, recipe, device, dtype),
             building=partial(deepspeed.zero.Init, config_dict_or_path=config, dtype=dtype),
             fill=_fill_from_first,
         )
-        optimiser = optimiser_for(student, recipe)
+        optimiser = optimiser_for(model, recipe)
         # Rounded down: the first step of a warm-up learns nothing, and may be the only one.
         warm_up = min(int(recipe.warmup_ratio * steps), steps - 1)
         self._engine = deepspeed.initialize(
-            model=student,
+            model=model,
             optimizer=optimiser,
             lr_scheduler=get_cosine_schedule_with_warmup(optimiser, warm_up, steps),
             config=config,
@@ -141,7 +141,7 @@ def local_shard(filesystem: fs.FileSystem, checkpoint: str, rank: int) -> Iterat
 
 
 def _fill_from_first(parameter: nn.Parameter, weights: Weights, name: str) -> None:
-    """Only the first worker reads. Its error is raised on all, or they would wait for it."""
+    """Loads a parameter on the first worker. Its error is raised on all, or they would wait."""
     failure: list[VolcanoError | None] = [None]
     with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
         if distributed.get_rank() == 0:
