@@ -199,7 +199,8 @@ def _blended(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     logits = torch.stack([peer.logits(chat, ids) for chat in contexts])
     steps = torch.arange(len(ids), device=logits.device)
-    return blend(logits, steps) if blend else (logits[0], None)
+    result = blend(logits, steps) if blend else logits[0]
+    return result if isinstance(result, tuple) else (result, None)
 
 
 def check_training(settings: ModelSettings, scratch: Path) -> Figures:

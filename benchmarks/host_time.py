@@ -22,11 +22,10 @@ import synthetic
 import workloads
 
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.engine.counters import Counters
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.hardware import TRITON_LIMITS
 from volcano_ray.engine.scheduling.plan import plan
-from volcano_ray.engine.scheduling.scheduler import Step
+from volcano_ray.engine.scheduling.scheduler import Counters, Step
 from volcano_ray.engine.scheduling.sequence import SampledToken
 from volcano_ray.models.families import family_of
 from volcano_ray.models.loading.checkpoint import open_checkpoint

@@ -99,7 +99,8 @@ class TransformersPeer:
                 )
             logits = torch.stack([output.logits[:, -1] for output in outputs]).float()
             steps = stops.new_full((logits.shape[1],), len(chosen))
-            blended, _ = request.blend(logits[..., : self._family.shape.vocabulary], steps)
+            result = request.blend(logits[..., : self._family.shape.vocabulary], steps)
+            blended = result[0] if isinstance(result, tuple) else result
             chosen.append(blended.argmax(-1))
             if (
                 not request.sampling.ignore_eos

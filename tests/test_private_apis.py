@@ -24,7 +24,7 @@ def test_ray_data_keeps_block_statistics_where_we_trim_them():
     from ray.data._internal.execution.operators.map_operator import MapOperator
     from ray.data._internal.execution.streaming_executor import StreamingExecutor
 
-    assert "_output_blocks_stats.append(" in inspect.getsource(MapOperator)
+    assert "_output_blocks_stats.extend(" in inspect.getsource(MapOperator)
     assert ".on_execution_step(self)" in inspect.getsource(StreamingExecutor)
     assert "self._topology" in inspect.getsource(StreamingExecutor)
     operator = SimpleNamespace(_output_blocks_stats=[0] * 5000)

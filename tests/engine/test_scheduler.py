@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 
 from tests.support.engines import check_scheduler, check_tree
 from volcano_ray.core.chat import Sampling
-from volcano_ray.engine.counters import Counters
 from volcano_ray.engine.scheduling.plan import plan
 from volcano_ray.engine.scheduling.prefix_tree import PrefixTree
-from volcano_ray.engine.scheduling.scheduler import Limits, Scheduler
+from volcano_ray.engine.scheduling.scheduler import Counters, Limits, Scheduler
 from volcano_ray.engine.scheduling.sequence import Rank, SampledToken, SequenceGroup
 from volcano_ray.models.prompt import Prompt
 

@@ -24,7 +24,7 @@ def driver_fault() -> str | None:
 
 
 def device_fault() -> str | None:
-    """Also runs a kernel, since CUDA starts on a card for which torch has none."""
+    """What keeps a kernel from running. CUDA starts even on a card for which torch has none."""
     if fault := driver_fault():
         return fault
     try:
@@ -35,7 +35,7 @@ def device_fault() -> str | None:
 
 
 def explain(error: Exception) -> str:
-    """Adds what torch's message leaves out. One that is not known is passed on."""
+    """Rewrites a CUDA error with what to do about it. An unknown one is passed on as it is."""
     said, cuda = str(error).partition("\n")[0].rstrip("."), str(torch.version.cuda)
     build = f"torch {torch.__version__}"
     least = _LEAST_DRIVER.get(cuda.partition(".")[0])

@@ -26,7 +26,7 @@ from volcano_ray.models.loading.weights import Weights
 
 
 def load_engine(settings: ModelSettings) -> tuple[Engine, ModelSettings]:
-    """Also gives the settings with every automatic choice filled in."""
+    """Loads a model. Also gives the settings with every automatic choice filled in."""
     device = hardware.choose_device(settings.device)
     settings = replace(
         pin(settings, has_gpu=device.type == "cuda"),
@@ -45,7 +45,7 @@ def build_engine(
     settings: ModelSettings,
     limits: Limits | None = None,
 ) -> Engine:
-    """`settings` must name its device and dtype."""
+    """An engine over the given weights. `settings` must name its device and dtype."""
     device, dtype = hardware.choose_device(settings.device), getattr(torch, settings.dtype)
     use_triton = hardware.can_use_triton(device, family.shape)
     free = hardware.free_bytes(device)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from volcano_ray.engine.counters import Counters
 from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.engine.layers.decoder import Decoder
+from volcano_ray.engine.layers.rotary import rotations
 from volcano_ray.engine.layers.sampler import ReadTokens, sample_tokens
 from volcano_ray.engine.layers.tile_cache import TileCache
 from volcano_ray.engine.scheduling.plan import ImageRows, Plan, plan
-from volcano_ray.engine.scheduling.scheduler import Step
+from volcano_ray.engine.scheduling.scheduler import Counters, Step
+from volcano_ray.models.prompt import Prompt
 
 
 class ModelRunner:
@@ -69,3 +71,33 @@ class ModelRunner:
             self.counters.image_tokens += length
         self.counters.vision_passes = self.tiles.passes
         return hidden
+
+
+@torch.inference_mode()
+def probe_attention(
+    runner: ModelRunner, prompt: Prompt, answer: Sequence[int], take: Callable[[Tensor], None]
+) -> None:
+    """Runs a finished text again with no cache, to show each layer's attention weights.
+
+    `take` gets one layer's at a time: [heads, answer tokens, positions], from where each token was
+    predicted.
+    """
+    shape, device = runner.decoder.shape, runner.pool.device
+    ids = np.array([max(key, 0) for key in (*prompt.keys, *answer[:-1])], np.int32)
+    image_rows = [ImageRows(row, tile, 0, tile.length) for row, tile in prompt.tiles]
+    turns = torch.view_as_complex(rotations(shape, device))[: len(ids), None]
+    positions = torch.arange(len(ids), device=device)
+    later = positions > positions[-len(answer) :, None]
+
+    def attend(qkv: Tensor, _: Tensor) -> Tensor:
+        wide = qkv.float()
+        turning = wide[:, : shape.heads + shape.kv_heads]
+        torch.view_as_complex(turning.unflatten(-1, (-1, 2))).mul_(turns)
+        q, *kv = wide.transpose(0, 1).split([shape.heads, shape.kv_heads, shape.kv_heads])
+        k, v = (each.repeat_interleave(shape.heads // shape.kv_heads, 0) for each in kv)
+        scores = q[:, -len(answer) :] @ k.mT * shape.head_size**-0.5
+        take(scores.masked_fill_(later, -torch.inf).softmax(-1))
+        mixed = functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)
+        return mixed[0].transpose(0, 1).reshape(len(ids), -1).to(qkv.dtype)
+
+    runner.decoder.forward(runner.embed(ids, image_rows), runner.decoder.new_pool(0), attend)

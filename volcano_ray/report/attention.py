@@ -12,7 +12,7 @@ from torch import Tensor
 from volcano_ray.core.chat import Conversation
 from volcano_ray.core.errors import SampleError
 from volcano_ray.engine.engine import Engine
-from volcano_ray.engine.probe import probe_attention
+from volcano_ray.engine.model_runner import probe_attention
 from volcano_ray.models.prompt import Tile
 
 SIDE = 96  # of a map over the photo; a multiple of both families' grids

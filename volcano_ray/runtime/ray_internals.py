@@ -58,4 +58,4 @@ def bind_serve_replica_to(host: str) -> None:
     from ray._common.tls_utils import add_port_to_grpc_server
     from ray.serve._private import replica
 
-    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, f"{host}:0")  # type: ignore[assignment]
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, f"{host}:0")

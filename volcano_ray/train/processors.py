@@ -65,7 +65,7 @@ def processor_of(family: Family) -> Any:
 
 def _as_jinja(template: ChatTemplate, tokenizer: Tokenizer, image: str) -> str:
     def text(pieces: Sequence[str | int]) -> str:
-        return "".join(p if isinstance(p, str) else tokenizer.id_to_token(p) for p in pieces)
+        return "".join(p if isinstance(p, str) else str(tokenizer.id_to_token(p)) for p in pieces)
 
     values = {
         "start": text(template.start).removeprefix("<s>"),  # LLaVA's tokenizer adds that itself

@@ -24,7 +24,7 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 0.03}  
 def check_kernels(
     kernels: Kernels, shape: DecoderShape, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Each operation alone, on random values. This also compiles them."""
+    """Compares each kernel with torch's, on random values. This also compiles them."""
 
     def results(of: Kernels) -> dict[str, Tensor]:
         generator = torch.Generator(device).manual_seed(0)
@@ -54,7 +54,7 @@ def check_kernels(
 def check_graphs(
     replay: Callable[[Plan, Tensor], Tensor | None], decoder: Decoder, pool: Tensor
 ) -> None:
-    """Whole steps, against the same kernels with no graph. Overwrites the pool's first slots."""
+    """Compares whole steps with and without their graphs. Overwrites the pool's first slots."""
     for plan in (_plan(*lengths) for lengths in _STEPS if sum(lengths) < pool.shape[1]):
         hidden = decoder.embedding[: len(plan.ids)]
         expected = decoder.forward(hidden.clone(), pool, decoder.kernels.attention(plan))

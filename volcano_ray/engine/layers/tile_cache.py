@@ -1,4 +1,4 @@
-"""The features of recent tiles, so that each goes through the vision tower once."""
+"""The encoder cache: features of recent tiles, so that each goes through the vision tower once."""
 
 from __future__ import annotations
 

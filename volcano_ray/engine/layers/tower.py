@@ -17,7 +17,7 @@ _SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def speed_up(module: nn.Module) -> None:
-    """In place. A tower on a GPU stays as it is."""
+    """Replaces a CPU tower's attention and MLPs in place. A tower on a GPU stays as it is."""
     if next(module.parameters()).is_cpu:
         # The patches then come out row by row, where every layer would otherwise copy them so.
         module.to(memory_format=torch.channels_last)
@@ -46,7 +46,7 @@ class _Attention(nn.Module):
 
 
 def _by_products(*qkv: Tensor) -> Tensor | None:
-    """None where the scores are out of range."""
+    """Attention as two matrix products, or None if its scores are out of range."""
     q, k, v = (each.flatten(0, 1) for each in qkv)
     sums, totals = q.new_empty(q.shape), q.new_empty(*q.shape[:2], 1)
     patches = q.shape[1]
@@ -82,6 +82,6 @@ def _activated(weight: Tensor, bias: Tensor, activation: Linear) -> Linear:
 
 
 def _gelu(x: Tensor) -> Tensor:
-    """The same function, by 1 + tanh(u) = 2 sigmoid(2u). Torch's tanh takes three times as long."""
+    """The tanh GELU, by 1 + tanh(u) = 2 sigmoid(2u). Torch's tanh takes three times as long."""
     slope = torch.addcmul(x.new_tensor(_SLOPE), x, x, value=0.044715 * _SLOPE)
     return slope.mul_(x).sigmoid_().mul_(x)

@@ -7,10 +7,9 @@ prefix within one step. Groups may be added or removed only between steps.
 
 from __future__ import annotations
 
-import heapq
+import bisect
 from dataclasses import dataclass, field
 
-from volcano_ray.engine.counters import Counters
 from volcano_ray.engine.scheduling.prefix_tree import PrefixTree
 from volcano_ray.engine.scheduling.sequence import Chunk, Sequence, SequenceGroup
 
@@ -18,6 +17,24 @@ _DECODE_HEADROOM = 32  # slots promised to each sequence at admission; preemptio
 # A new prefix may not take this last share of the pool. Otherwise it would evict the prefix of a
 # question that is between two of its stages.
 _KEPT_FOR_FOLLOW_UPS = 0.2
+
+
+@dataclass
+class Counters:
+    """What an engine has done since it was loaded. Only its thread may write them."""
+
+    requests: int = 0
+    repeated_requests: int = 0  # answered by an identical request, running or recent
+    steps: int = 0
+    vision_passes: int = 0  # tiles through the vision tower
+    image_tokens: int = 0  # image positions through the decoder
+    computed_tokens: int = 0  # all positions through the decoder
+    cached_tokens: int = 0  # prompt positions found in the prefix tree
+    attended_keys: int = 0  # keys that one layer reads; a shared prefix counts once
+    generated_tokens: int = 0
+    drafted_tokens: int = 0  # guessed from the prompt, and verified
+    accepted_drafts: int = 0
+    preemptions: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +78,7 @@ class Scheduler:
         self.running: dict[SequenceGroup, None] = {}
         self._limits = limits
         self._counters = counters
-        self.waiting: set[SequenceGroup] = set()
-        self._queue: list[
-            SequenceGroup
-        ] = []  # a heap, which keeps cancelled groups until they surface
+        self.waiting: list[SequenceGroup] = []  # sorted by rank
 
     @property
     def busy(self) -> bool:
@@ -76,16 +90,16 @@ class Scheduler:
         return int(self.tree.capacity * _KEPT_FOR_FOLLOW_UPS) // self._limits.step_tokens
 
     def add(self, group: SequenceGroup) -> None:
-        self.waiting.add(group)
-        heapq.heappush(self._queue, group)
+        bisect.insort(self.waiting, group)
 
     def remove(self, group: SequenceGroup) -> None:
         """Ends or cancels a group. What it computed stays as cache."""
-        self.waiting.discard(group)
         if group in self.running:
             del self.running[group]
             for sequence in group.sequences:
                 self._release(sequence)
+        elif group in self.waiting[(at := bisect.bisect_left(self.waiting, group)) : at + 1]:
+            del self.waiting[at]
 
     def reset(self) -> list[SequenceGroup]:
         """Empties the cache, which a failed step spoils. Drops and returns the running groups."""
@@ -97,7 +111,7 @@ class Scheduler:
         step = Step()
         self._make_room(step)
         running = sorted(self.running, key=lambda group: group.rank)
-        firsts = [*running[:1], *filter(None, [self._first_waiting()])]
+        firsts = running[:1] + self.waiting[:1]
         step.minus_priority = min((group.rank.minus_priority for group in firsts), default=0)
         decoding = [group for group in running if group.uncomputed == len(group.sequences)]
         self._decode(decoding, step)
@@ -150,7 +164,8 @@ class Scheduler:
                 self.remove(step.too_large[-1])
             else:
                 self._preempt_last()
-        while self.running and (first := self._first_waiting()):
+        while self.running and self.waiting:
+            first = self.waiting[0]
             outranks = first.rank.minus_priority < max(self.running).rank.minus_priority
             if not outranks or self._fits(first, *self._load()):
                 break
@@ -167,10 +182,10 @@ class Scheduler:
         if not self.waiting:
             return
         promised, sequences = self._load()
-        while (group := self._first_waiting()) and self._has_room(group, step):
+        while self.waiting and self._has_room(group := self.waiting[0], step):
             if self.running and not self._fits(group, promised, sequences):
                 break
-            self.waiting.remove(heapq.heappop(self._queue))
+            del self.waiting[0]
             if not self.running and group.uncomputed > self.tree.available:
                 step.too_large.append(group)
                 continue
@@ -180,11 +195,6 @@ class Scheduler:
             self._advance(group, step)
             promised += group.uncomputed + _headroom(group)
             sequences += len(group.sequences)
-
-    def _first_waiting(self) -> SequenceGroup | None:
-        while self._queue and self._queue[0] not in self.waiting:
-            heapq.heappop(self._queue)
-        return self._queue[0] if self._queue else None
 
     def _load(self) -> tuple[int, int]:
         """Slots promised to the running groups, and their number of sequences."""

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 from uuid import UUID, uuid4
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from volcano_ray.core.chat import Conversation, Distortion, Image
+from volcano_ray.core.chat import Conversation, Image
 from volcano_ray.core.stateless import is_stateless
 from volcano_ray.models.loading.repository import Repository, read_json
 from volcano_ray.models.loading.weights import Weights
@@ -93,7 +93,9 @@ class Family(ABC):
                     f"the distortion {distort!r} must return an array of shape {shape}, "
                     f"not {pixels.shape}"
                 )
-            identity += str(_shared_id(distort) if is_stateless(distort) else uuid4())
+            identity += str(
+                _shared_id(cast(Hashable, distort)) if is_stateless(distort) else uuid4()
+            )
         return [
             Tile.of(f"{identity} {index}", self.tile_length, tile, box)
             for index, (tile, box) in enumerate(zip(pixels, boxes, strict=True))
@@ -101,7 +103,7 @@ class Family(ABC):
 
 
 @lru_cache(maxsize=2**15)
-def _shared_id(distortion: Distortion) -> UUID:
+def _shared_id(distortion: Hashable) -> UUID:
     """The same for equal distortions only. A `repr` may omit a field, or hold a reused address."""
     return uuid4()
 

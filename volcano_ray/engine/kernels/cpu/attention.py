@@ -1,4 +1,4 @@
-"""A plan's attention in torch: each batch weighs its values, and a row's two parts are summed.
+"""Attention in plain torch. A row's shared prefix and own suffix are computed apart, and merged.
 
 A small step spends much of its time on calls, so buffers and their views are made once a step.
 """
@@ -54,7 +54,10 @@ class _Batch:
 
 
 class TorchAttention:
-    """A `careful` one takes scores of any size: in float32, and from each row's peak."""
+    """One step's attention, called for each layer.
+
+    A `careful` one takes scores of any size: it works in float32 and subtracts each row's peak.
+    """
 
     def __init__(
         self,
