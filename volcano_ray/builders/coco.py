@@ -51,14 +51,14 @@ class Photo:
 
 @dataclass(frozen=True)
 class Statistics:
-    """Over all the annotated photos."""
+    """How often categories occur, alone and together, over all the annotated photos."""
 
     categories: list[str]
     photos_with: Counter[str]
     photos_with_both: Counter[tuple[str, str]]
 
     def absent(self, photo: Photo) -> list[str]:
-        """The commonest first. What a caption names may be there, though nobody marked it."""
+        """The categories that are neither marked nor named in a caption, the commonest first."""
         said = " ".join(photo.captions).lower()
         forms = {(c, f): f for c in self.categories for f in (c.lower(), phrases.plural(c.lower()))}
         named = mentioned(said, {key: form for key, form in forms.items() if form in said})
@@ -150,7 +150,7 @@ class Annotations:
 
 
 def _key(file: str) -> str:
-    """COCO's photos have the same numbers in 2014 and 2017, under other names and folders."""
+    """A photo's number, which COCO 2014 and 2017 share under other names, or else its file."""
     number = re.fullmatch(r"(?:COCO_\w+_)?(\d{12})\.jpg", os.path.basename(file))
     return number[1] if number else file
 

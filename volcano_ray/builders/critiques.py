@@ -57,7 +57,10 @@ async def critique(attempt: Attempt, ask: Ask | None) -> dict[str, Any]:
 
 
 async def critique_as_read(read: tuple[Attempt, str], _: None) -> dict[str, Any]:
-    """With no teacher. The reading is part of the unit, so no other reader's verdict is resumed."""
+    """Critiques by the annotations an answer that comes with what it was read to say.
+
+    That reading is part of the saved input, so that a changed reader's verdict is not resumed.
+    """
     attempt, said = read
     return _by_annotations(attempt.item, attempt.answer, said)
 

@@ -27,7 +27,7 @@ class Quiz(NamedTuple):
         return cls(thing, phrases.is_there(thing), gold, wrong, fact)
 
     def read(self, answer: str) -> str | None:
-        """In the form of `gold`. A count must be plainly stated, and be the only number."""
+        """What an answer says, in the form of `gold`. A count must be its only number."""
         if not self.gold.isdigit():
             return (said := read_yes_no(answer, self.question)) and said.capitalize()
         text = answer.strip().lower()

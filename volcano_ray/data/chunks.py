@@ -40,7 +40,7 @@ class Chunk:
                     yield image, str(locate(image, roots[file]))
 
     def locate(self, image: ImageSource, root: str) -> ImageSource:
-        """What `load_image` takes."""
+        """An image as `load_image` takes it: a full path, a URL or the bytes."""
         return self.embedded[str(image)] if image in self.embedded else locate(image, root)
 
 
@@ -52,13 +52,13 @@ class Source(Protocol):
         """For each file, the folder that its image paths are relative to."""
 
     def chunks(self, start: Position = ...) -> Iterator[Chunk]:
-        """The same rows are always cut in the same places, however they were saved."""
+        """Reads from `start` on. The same rows are cut in the same places in any file format."""
 
     def extent(self) -> str:
-        """With the first chunk, it names a large input's default run folder."""
+        """The input's size. With the first chunk, it names a large input's default run folder."""
 
     def stamp(self) -> str | None:
-        """Costs no reading. While it stays the same, so do the rows and their positions."""
+        """Identifies the input without reading it. While it stays the same, so do the rows."""
 
     def digest(self) -> str | None:
         """As `stamp`, and also the same for a copy. It reads every byte."""

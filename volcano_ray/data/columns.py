@@ -35,11 +35,11 @@ class ColumnNames(NamedTuple):
         return {usual: name for usual, name in self._asdict().items() if name}
 
     def known(self) -> tuple[str, ...]:
-        """For a reader, which finds these whatever their case."""
+        """The column names that a reader should find whatever their case."""
         return (*self.given().values(), *COLUMNS)
 
     def usual(self, cells: dict[str, Any]) -> dict[str, Any]:
-        """A column that had one of the usual names is kept as `input_image` and so on."""
+        """Renames cells to the usual names. One that had such a name becomes `input_image`, say."""
         if not any(self):
             return cells
         taken = {usual: self._spelt(name) for usual, name in self.given().items()}
@@ -48,7 +48,7 @@ class ColumnNames(NamedTuple):
         return {usual: cells[name] for usual, name in taken.items() if name in cells} | kept
 
     def sample(self, id: str | int, cells: Mapping[str, Any]) -> Sample:
-        """Of `usual` cells. A row is not answered blind if it seems to give an image."""
+        """The sample of `usual` cells. It fails if it seems to hold an image that is not read."""
         sample = Sample.from_row(id, cells)
         if sample.error or not (name := next(self._unread(sample, cells), None)):
             return sample
@@ -83,7 +83,7 @@ class ColumnNames(NamedTuple):
                         yield name
 
     def check(self, location: str, first: Mapping[str, Any], *, has_question: bool = False) -> None:
-        """`first` has a cell from each column, by its name in the file."""
+        """Refuses a file that lacks a needed column. `first` has a cell from each of its own."""
         if not first:
             raise InputError(f"{location} holds no rows")
         found = f"Its columns are {', '.join(first)}"
@@ -116,12 +116,12 @@ class ColumnNames(NamedTuple):
         return ", or give --question"
 
     def _spelt(self, name: str) -> str:
-        """As a reader gives it."""
+        """A column's name as a reader gives it."""
         return name.lower() if name.lower() in COLUMNS else name
 
 
 class DatasetColumnNames(ColumnNames):
-    """Given by keyword, for rows that no reader of ours has named."""
+    """Column names for a Ray Dataset: given by keyword, and matched exactly."""
 
     def _option(self, usual: str) -> str:
         return f"{usual}_column"
@@ -134,19 +134,19 @@ class DatasetColumnNames(ColumnNames):
 
 
 def used_columns(names: Collection[str]) -> set[str]:
-    """LLaMA-Factory's `images` stands for `image`."""
+    """The columns that make up a sample. LLaMA-Factory's `images` stands for `image`."""
     return {*COLUMNS, *(() if "image" in names else ("images",))}
 
 
 def _stands_for_image(name: str, cell: Any, *, is_null: bool) -> bool:
-    """In a row with no image. Beside a null `image`, a name alone shows less."""
+    """Whether a column seems to hold the image that its row lacks."""
     if _NAMES_AN_IMAGE.search(name):
         return not is_null or bool(_NAMES_A_FILE.search(name)) or _is_image(cell, or_url=True)
     return _is_image(cell) or (not is_null and bool(_NAMES_ONLY_A_FILE.fullmatch(name)))
 
 
 def _is_new(cell: Any, sample: Sample) -> bool:
-    """An image or a URL that the sample lacks."""
+    """Whether the cell holds an image or a URL that the sample lacks."""
     cells = cell if isinstance(cell, list) else [cell]
     return any(_is_image(each, or_url=True) and each not in sample.images for each in cells)
 

@@ -15,7 +15,7 @@ _ANSWERS = ("gpt", "assistant")
 
 
 def read_conversations(location: str) -> Iterator[Record]:
-    """A bad record keeps its cause. A file of another kind is refused."""
+    """Reads a file's records. A bad one carries its error; a file of another kind is refused."""
     rows = read_rows(storage.absolute(location), ("id", "image", "conversations"))
     for index, (place, cells) in enumerate(rows):
         if index == 0 and "conversations" not in cells:

@@ -16,7 +16,7 @@ def name_of(content: bytes) -> str:
 
 
 def set_aside(sample: Sample, keep: Callable[[bytes], str]) -> Sample:
-    """`keep` takes each embedded image, and gives its name."""
+    """Replaces each embedded image by a name. `keep` stores the image and gives that name."""
 
     def named(source: ImageSource) -> ImageSource:
         if isinstance(source, str) and source.startswith("data:"):
@@ -39,7 +39,7 @@ class Spool(Mapping[str, bytes]):
         self._names: set[str] = set()
 
     def keep(self, content: bytes) -> str:
-        """Gives the name of its file in the folder."""
+        """Stores an image, and gives the name of its file in the folder."""
         if (name := name_of(content)) not in self._names:
             try:
                 (self.folder / name).write_bytes(content)

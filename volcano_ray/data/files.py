@@ -78,7 +78,7 @@ def _files_at(location: str, has_question: bool) -> list[InputFile]:
 
 
 def _shards(folder: str) -> list[str]:
-    """Less what Spark and its like write beside their shards, and less our own runs."""
+    """A folder's table files, without our own runs and what Spark writes beside its shards."""
     names = [name for name in storage.walk(folder) if suffix(name) in TABLE_SUFFIXES]
     runs = tuple(name.removesuffix(_RUN_MARK) for name in names if name.endswith(f"/{_RUN_MARK}"))
     runs = tuple(run for run in runs if b'"volcano-ray"' in _start_of(f"{folder}/{run}{_RUN_MARK}"))

@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 
 def suffix(location: str) -> str:
-    """That of what a compressed file holds."""
+    """A file's suffix or, if it is compressed, that of what it holds."""
     stem, last = os.path.splitext(re.sub(r"\.tgz$", ".tar.gz", location.lower()))
     inner = os.path.splitext(stem)[1]
     return inner if last == ".gz" and inner in _STREAMED else last
@@ -49,7 +49,7 @@ class TableFile:
         self.share_read = lambda: 0.0  # roughly, while `rows` is under way
 
     def rows(self, start: Mark = ()) -> Iterator[tuple[Mark, Row]]:
-        """What comes before `start` is passed over without being parsed."""
+        """Each row with its mark. What comes before `start` is skipped without being parsed."""
         location, kind = self._location, suffix(self._location)
         if kind not in TABLE_SUFFIXES:
             raise InputError(f"{location} is not a file of type {', '.join(TABLE_SUFFIXES)}")
@@ -125,7 +125,7 @@ def _plain(name: str) -> str:
 
 
 def _bytes(file: pa.NativeFile, location: str) -> io.BufferedReader:
-    """Read as it is needed: a file may be larger than memory."""
+    """The file as a stream, decompressed if need be. It may be larger than memory."""
     is_packed = location.lower().endswith("gz")
     return io.BufferedReader(pa.CompressedInputStream(file, "gzip") if is_packed else file, 2**16)
 

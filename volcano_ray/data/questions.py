@@ -31,7 +31,7 @@ class Questions:
         return questions
 
     def emptied(self) -> Questions:
-        """For other questions about the same images."""
+        """An empty set of questions that shares these ones' images."""
         other = Questions(*self.roots)
         other._spool = self._spool
         return other

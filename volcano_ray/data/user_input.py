@@ -29,7 +29,7 @@ _FIRST_CHUNK, _LATER_CHUNKS = _Limits(20_000, 32 * 2**20), _Limits(50_000, 128 *
 
 
 class UserInput:
-    """A `Source`. It holds no rows, and can be sent to a worker."""
+    """The user's files as a `Source`. It holds no rows, and can be sent to a worker."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class UserInput:
         question_column: str | None = None,
     ) -> None:
         self._names = ColumnNames(id_column, image_column, question_column)
-        self._choices = [question, limit, *self._names]
+        self._options = [question, limit, *self._names]
         self._name, self._question, self._limit = storage.absolute(inputs[0]), question, limit
         self._files = find_files(list(inputs), has_question=question is not None)
         self._offsets = [0, *accumulate(f.stamp.size if f.stamp else 0 for f in self._files)]
@@ -54,16 +54,16 @@ class UserInput:
         self.roots = [(given or f.folder) if f.is_table else shared or "/" for f in self._files]
 
     def chunks(self, start: Position = Position()) -> Iterator[Chunk]:  # noqa: B008
-        filling = None
+        builder = None
         for position, row, share_read in self._rows(start):
-            if filling and filling.is_full:
-                yield self._closed(filling, position, share_read())
-                filling = None
-            filling = filling or _Filling(position, self._names, self._question)
-            filling.add(position, row)
-        if not filling:
+            if builder and builder.is_full:
+                yield self._finish_chunk(builder, position, share_read())
+                builder = None
+            builder = builder or _ChunkBuilder(position, self._names, self._question)
+            builder.add(position, row)
+        if not builder:
             raise InputError(f"{self._name} holds no rows")
-        yield self._closed(filling, None, 1.0)
+        yield self._finish_chunk(builder, None, 1.0)
 
     def extent(self) -> str:
         return f"{self._offsets[-1]} bytes, {self._limit} rows"
@@ -71,11 +71,11 @@ class UserInput:
     def stamp(self) -> str | None:
         if any(file.is_folder for file in self._files):
             return None
-        return hashlib.sha256(ascii([self._choices, self._files]).encode()).hexdigest()
+        return hashlib.sha256(ascii([self._options, self._files]).encode()).hexdigest()
 
     def digest(self) -> str | None:
-        """Photos count by their names. Their contents are compared as those of any image."""
-        digest = hashlib.sha256(ascii(self._choices).encode())
+        """Hashes the files. Photos count by name here: their content is checked as any image's."""
+        digest = hashlib.sha256(ascii(self._options).encode())
         for number, file in enumerate(self._files):
             if not file.is_table:
                 for _, row in self._photos(number, ()):
@@ -114,9 +114,11 @@ class UserInput:
         read = before + (after - before) * (table.share_read() if table else 0)
         return read / (self._offsets[-1] or 1)
 
-    def _closed(self, filling: _Filling, end: Position | None, share_read: float) -> Chunk:
-        chunk = filling.chunk
-        for number, columns in filling.columns.items():
+    def _finish_chunk(
+        self, builder: _ChunkBuilder, end: Position | None, share_read: float
+    ) -> Chunk:
+        chunk = builder.chunk
+        for number, columns in builder.columns.items():
             if _has_changed(file := self._files[number]):
                 raise InputError(f"{file.location} has changed while it was being read")
             if number != chunk.start.file or not chunk.start.mark:
@@ -126,8 +128,8 @@ class UserInput:
         return replace(chunk, end=end, total=estimate if end else read)
 
 
-class _Filling:
-    """A chunk that is taking rows."""
+class _ChunkBuilder:
+    """Turns rows into samples, until their chunk is full."""
 
     def __init__(self, start: Position, names: ColumnNames, question: str | None) -> None:
         self._names, self._question = names, question

@@ -24,7 +24,7 @@ def webdataset_rows(stream: IO[bytes]) -> Iterator[tuple[int, str, dict[str, Any
 
 
 def _split(path: str) -> tuple[str, str]:
-    """At the first dot of the file's name. A hidden file has no kind."""
+    """A member's row name and kind, split at the first dot. A hidden file has no kind."""
     folder, slash, file = path.removeprefix("./").rpartition("/")
     stem, _, kind = file.partition(".")
     return f"{folder}{slash}{stem}", kind.lower() if stem else ""

@@ -50,7 +50,7 @@ class TextCodec:
         return found
 
     def encode(self, text: str) -> list[int]:
-        """Adds nothing, not even SentencePiece's leading marker: write a space for that."""
+        """Token ids, with nothing added: write a space for SentencePiece's leading marker."""
         is_short = len(text) <= _LONGEST_KEPT  # the system prompt comes with every request
         return list(self._encode_again(text)) if is_short else _encode(self._plain, text)
 

@@ -1,4 +1,4 @@
-"""What both readers need: a reply's sentences, and the signs that one asserts nothing."""
+"""What the readers share: a reply's sentences, and the signs that one asserts nothing."""
 
 import re
 from collections.abc import Mapping
@@ -67,7 +67,7 @@ _REWRITES = (
 
 
 def spoken(reply: str) -> str:
-    """Without thoughts, markup or a next turn that the model made up, and with "not" spelt out."""
+    """The reply without thoughts, markup or a made-up next turn, and with "not" spelt out."""
     text = _NEXT_TURN.sub("", _THOUGHTS.sub("", reply).strip())
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text, flags=re.IGNORECASE)
@@ -83,7 +83,7 @@ def is_asserted(clause: str) -> bool:
 
 
 def settled(claims: list[tuple[str, str]]) -> str | None:
-    """Takes each sentence with what it says. Where they differ, only a closing conclusion holds."""
+    """What (sentence, claim) pairs agree on. Where they differ, a closing conclusion holds."""
     if not claims:
         return None
     last, said = claims[-1]

@@ -56,7 +56,10 @@ class Judge:
             self.prompt(sample, "?")
 
     def prompt(self, sample: Sample, answer: str) -> str | None:
-        """An answer cannot leave its place: it is a JSON string in ours, and one line in others."""
+        """The filled template, or None for a sample that is not judged.
+
+        An answer cannot leave its place: it is a JSON string in ours, and one line in others.
+        """
         fields = self._task.judge_fields(sample, answer)
         if fields is None:
             return None
@@ -109,7 +112,10 @@ def judged_unit(
     official_grade: Callable[[Verdict], Any] | None,
     worst: Any,
 ) -> Unit:
-    """A missing answer gets the worst grade and a failed judgement none. `counts` has `right`."""
+    """Scores one sample from its verdict. `counts` gives a grade's figures, with `right`.
+
+    A missing answer gets the worst grade, and a failed judgement gets none.
+    """
     verdict, official = verdicts.get(sample.id), None
     any_verdict = verdict or next(iter(verdicts.values()), None)
     if official_grade and any_verdict and any_verdict.is_official:

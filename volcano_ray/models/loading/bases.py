@@ -16,7 +16,7 @@ _SEEING_NAME = re.compile(r"llava|volcano", re.IGNORECASE)
 
 def choose_base(model: Repository, given: str | None) -> str | None:
     """`given`, or else what an adapter records. None for a model that needs no base."""
-    record = _record(model)
+    record = _recorded_base(model)
     if record is None:
         return given
     recorded = _find(record)
@@ -36,13 +36,13 @@ def choose_base(model: Repository, given: str | None) -> str | None:
 
 
 def declares_projector(base: Repository) -> bool:
-    """From the config alone, so that it is known before any large download."""
+    """Whether its config shows a projector, which is known before any large download."""
     return bool((base.json("config.json") or {}).keys() & {"mm_vision_tower", "vision_config"})
 
 
 def check_base(model: Repository, base: Repository, *, has_projector: bool) -> None:
-    """For LLaVA's LoRAs and lone projectors. `has_projector` is of the base."""
-    record = _record(model)
+    """Refuses a wrong base for a LLaVA LoRA or lone projector. `has_projector` is the base's."""
+    record = _recorded_base(model)
     recorded = _find(record or "")
     if recorded and _is_same(recorded, base):
         return
@@ -65,8 +65,8 @@ def check_base(model: Repository, base: Repository, *, has_projector: bool) -> N
     raise InputError(said)
 
 
-def _record(model: Repository) -> str | None:
-    """None if it is no adapter, and empty if it names no base."""
+def _recorded_base(model: Repository) -> str | None:
+    """The base that an adapter records: empty if it names none, and None for other models."""
     adapter = model.adapter_config()
     return str(adapter.get("base_model_name_or_path") or "") if adapter else None
 

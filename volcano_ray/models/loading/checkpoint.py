@@ -81,24 +81,23 @@ def _full_or_projector(
             f"{model.name} holds only a projector, so it needs --model-base: the model that it "
             "was trained on (lmsys/vicuna-7b-v1.5 for LLaVA-1.5 7B)"
         )
-    read_base = _base_reader(model, Repository(settings.model_base))
-
-    def read_weights() -> Weights:
-        weights = read_base()
-        weights.overlay(Weights.of_file(model.require("mm_projector.bin")))
-        return weights
-
-    return _original(model, config, settings, read_weights)
+    base = Repository(settings.model_base)
+    return _original(model, config, settings, _over_base(model, base, "mm_projector.bin"))
 
 
-def _base_reader(model: Repository, base: Repository) -> Callable[[], Weights]:
-    """Refuses a wrong base at once if its config shows it, and otherwise when its tensors do."""
+def _over_base(model: Repository, base: Repository, projector_file: str) -> Callable[[], Weights]:
+    """Reads the base's weights, and over them the model's projector, which a LoRA may lack.
+
+    A wrong base is refused at once if its config shows it, and otherwise when its tensors do.
+    """
     if declares_projector(base):
         check_base(model, base, has_projector=True)
 
     def read() -> Weights:
         weights = Weights.of_repository(base)
         check_base(model, base, has_projector=weights.has("projector."))
+        if not weights.has("projector.") or model.optional(projector_file):
+            weights.overlay(Weights.of_file(model.require(projector_file)))
         return weights
 
     return read
@@ -116,17 +115,8 @@ def _with_adapter(
     config = model.json("config.json") or {}
     base = settings.model_base or str(choose_base(model, None))
     if "mm_vision_tower" in config:
-        read_base = _base_reader(model, Repository(base))
-
-        def read_with_projector() -> Weights:
-            weights = read_base()
-            if not weights.has("projector.") or model.optional("non_lora_trainables.bin"):
-                weights.overlay(Weights.of_file(model.require("non_lora_trainables.bin")))
-            return weights
-
-        checkpoint = _original(
-            model, config, replace(settings, model_base=base), read_with_projector
-        )
+        read_base = _over_base(model, Repository(base), "non_lora_trainables.bin")
+        checkpoint = _original(model, config, replace(settings, model_base=base), read_base)
     else:
         checkpoint = open_checkpoint(replace(settings, model=base, revision=None, model_base=None))
 
@@ -144,7 +134,7 @@ def _original(
     settings: ModelSettings,
     read_own_weights: Callable[[], Weights],
 ) -> Checkpoint:
-    """The LLaVA authors' format: a flat config, which names the vision tower."""
+    """Opens the LLaVA authors' format: a flat config, which names the vision tower."""
     _check_is_llava_15(config)
     try:
         tower = Repository(settings.vision_tower or config["mm_vision_tower"])

@@ -48,7 +48,7 @@ class Repository:
         return Path(found)
 
     def has(self, *names: str) -> bool:
-        """Downloads nothing, so it may be asked about weights."""
+        """Whether any of `names` exists. Downloads nothing, so it may be asked about weights."""
         if self.folder:
             return self.find(*names) is not None
         cached = self._cached(names).values()
@@ -69,7 +69,7 @@ class Repository:
         raise InputError(f"{self.name} has no {wanted}{where}")
 
     def optional(self, name: str) -> Path | None:
-        """None only if the file is known not to exist."""
+        """As `find`, but raises where the hub cannot be reached to say that the file is absent."""
         found = self.find(name)
         is_unknown = self._unreachable and self._cached((name,))[name] is None
         return self.require(name) if is_unknown else found
@@ -79,7 +79,7 @@ class Repository:
         return read_json(path) if path else None
 
     def adapter_config(self) -> dict[str, Any] | None:
-        """The hub is not asked about a model whose own weights are cached."""
+        """PEFT's config, if any. The hub is not asked about a model whose weights are cached."""
         if not self.folder:
             cached = self._cached(("adapter_config.json", *WEIGHT_FILES))
             has_adapter, *has_weights = (isinstance(path, str) for path in cached.values())

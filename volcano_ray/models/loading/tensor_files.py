@@ -24,7 +24,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of a name and 
 
 
 def open_tensors(path: Path) -> Readers:
-    """Each call of a reader gives a new tensor."""
+    """A reader for each tensor of the file, by name. Each call of one gives a new tensor."""
     with _blaming(path):
         readers = _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
     return {name: _blaming(path)(read) for name, read in readers.items()}
@@ -45,7 +45,7 @@ def _open_safetensors(path: Path) -> Readers:
 
 
 def _open_pickle(path: Path) -> Readers:
-    """torch reads such a file whole, or maps it. Its map is never touched, but tells the places."""
+    """Opens a `torch.save` file. It is mapped only to learn where each tensor lies in it."""
     mapped = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     storages = [tensor.untyped_storage() for tensor in mapped.values()]
     first = min((each.data_ptr() for each in storages if each.nbytes()), default=0)
@@ -57,7 +57,7 @@ def _open_pickle(path: Path) -> Readers:
 
 
 def _first_storage(path: Path) -> int:
-    """Where its bytes start. The file is a zip archive, with an entry for each storage."""
+    """The offset of the first storage's bytes. The file is a zip with an entry for each."""
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         entries = [e for e in archive.infolist() if Path(e.filename).parent.parts[1:] == ("data",)]
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):

@@ -30,7 +30,7 @@ _COMPUTED_BUFFERS = ("rotary_emb.inv_freq", "position_ids")
 
 
 def canonical(name: str) -> str:
-    """Gives `text.*`, `head.weight`, `vision.*` or `projector.*`."""
+    """A tensor's name as the engine knows it: `text.*`, `head.weight`, `vision.*` or `projector.*`."""
     name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
     for pattern, prefix in _RENAMES:
         if found := pattern.match(name):
@@ -44,7 +44,7 @@ class Stored(NamedTuple):
 
 
 class Weights:
-    """Each tensor is taken once. Whatever is missing, misshapen or left over is an error."""
+    """A checkpoint's tensors, each taken once. One missing, misshapen or left is an error."""
 
     def __init__(self, source: str, tensors: Mapping[str, Callable[[], Tensor]]) -> None:
         self.source = source
@@ -98,7 +98,10 @@ class Weights:
         self.stored |= other.stored
 
     def merge_lora(self, adapter: Weights, config: Mapping[str, Any]) -> None:
-        """Adds each low-rank update as its weight is read. Whole tensors replace the base's."""
+        """Adds each low-rank update as its weight is read. Whole tensors replace the base's.
+
+        PEFT would need the whole of a transformers model in memory, and the engine has none.
+        """
         updates = []
         for name in [name for name in adapter.stored if name.endswith(".lora_A.weight")]:
             module = name.removesuffix(".lora_A.weight")
