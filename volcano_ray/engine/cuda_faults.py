@@ -1,7 +1,5 @@
 """Why torch cannot use a GPU, in words for the user. `torch.cuda.is_available` only says no."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

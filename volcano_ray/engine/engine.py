@@ -1,7 +1,5 @@
 """The engine as its callers see it: conversations in, completions out."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import os

@@ -1,7 +1,5 @@
 """Choices that follow from the machine: device, dtype, kernels and the size of things."""
 
-from __future__ import annotations
-
 import ctypes
 import logging
 import platform

@@ -1,7 +1,5 @@
 """Builds an engine from settings."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """Runs one scheduled step on the device: vision tower, decoder, sampler."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

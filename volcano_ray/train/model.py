@@ -1,7 +1,5 @@
 """The model as it is trained: transformers' decoder and the projector, beside a frozen tower."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any

@@ -1,7 +1,5 @@
 """How to train. The defaults are the Volcano paper's."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from volcano_ray.core.settings import check_range

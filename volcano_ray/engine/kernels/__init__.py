@@ -1,7 +1,5 @@
 """The device-specific operations of the decoder."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Checks the fast paths against the plain ones when a model loads. Each raises if they differ."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

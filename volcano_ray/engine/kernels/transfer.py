@@ -1,7 +1,5 @@
 """Copies to and from a device. Torch's plain copies would wait for all of a GPU's queued work."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

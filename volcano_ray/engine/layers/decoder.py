@@ -1,7 +1,5 @@
 """A Llama decoder over packed tokens, with its KV pool."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -3,8 +3,6 @@
 Every use of torch's private operators is here. pyproject.toml bounds torch's version for its sake.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 import torch

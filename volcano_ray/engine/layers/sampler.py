@@ -3,8 +3,6 @@
 Nothing waits for the device until the tokens are read.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import accumulate, islice

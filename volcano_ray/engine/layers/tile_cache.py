@@ -1,7 +1,5 @@
 """The encoder cache: features of recent tiles, so that each goes through the vision tower once."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Faster parts for a frozen vision tower on the CPU."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -3,8 +3,6 @@
 Critiques and revisions copy much of their prompt. A wrong guess costs a row and changes nothing.
 """
 
-from __future__ import annotations
-
 from itertools import takewhile
 
 _MATCHED = 3  # a guess continues the last place where this many tokens were the same

@@ -4,8 +4,6 @@ Sequences under one prefix get neighbouring rows and one shared block, which rea
 once. Each also gets a causal block over its own suffix. The kernels merge the two.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple

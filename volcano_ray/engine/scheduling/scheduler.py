@@ -5,8 +5,6 @@ all of a step's keys and values before it attends, so requests that arrive toget
 prefix within one step. Groups may be added or removed only between steps.
 """
 
-from __future__ import annotations
-
 import bisect
 from dataclasses import dataclass, field
 

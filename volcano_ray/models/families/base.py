@@ -1,7 +1,5 @@
 """What the engine needs to know about a model family."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """LLaVA-1.5 and Volcano, with the prompt, tokens and padding that they were trained with."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """SmolVLM: a SigLIP tower whose patches are shuffled into 64 positions a tile."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any

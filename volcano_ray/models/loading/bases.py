@@ -1,7 +1,5 @@
 """Finds an adapter's base, and refuses a wrong one, which has the same shapes and answers worse."""
 
-from __future__ import annotations
-
 import logging
 import re
 from pathlib import PurePosixPath

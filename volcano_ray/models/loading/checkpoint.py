@@ -1,7 +1,5 @@
 """Tells checkpoint formats apart by their contents, and presents each as the Hugging Face one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any

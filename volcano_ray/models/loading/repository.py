@@ -1,7 +1,5 @@
 """The files of a model, in a folder or on the Hugging Face hub. Each is fetched when first used."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -3,8 +3,6 @@
 A memory map would fetch them by page faults, which is slow on a network file system.
 """
 
-from __future__ import annotations
-
 import struct
 import zipfile
 from collections.abc import Callable, Iterator

@@ -30,7 +30,7 @@ _COMPUTED_BUFFERS = ("rotary_emb.inv_freq", "position_ids")
 
 
 def canonical(name: str) -> str:
-    """A tensor's name as the engine knows it: `text.*`, `head.weight`, `vision.*` or `projector.*`."""
+    """A tensor's name for the engine: `text.*`, `head.weight`, `vision.*` or `projector.*`."""
     name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
     for pattern, prefix in _RENAMES:
         if found := pattern.match(name):

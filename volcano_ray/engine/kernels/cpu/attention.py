@@ -3,8 +3,6 @@
 A small step spends much of its time on calls, so buffers and their views are made once a step.
 """
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 

@@ -3,8 +3,6 @@
 Each KV head of each block is one item of a batch. The query heads that share it become its rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

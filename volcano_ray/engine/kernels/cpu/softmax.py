@@ -5,8 +5,6 @@ on each row's peak, which only keeps the exponent in range, so callers first try
 In bfloat16 the scores are rounded, as they are in transformers' eager attention.
 """
 
-from __future__ import annotations
-
 import math
 
 import torch

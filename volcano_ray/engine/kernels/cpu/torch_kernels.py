@@ -1,7 +1,5 @@
 """The decoder's operations in plain torch: the CPU path, and the GPU's where Triton cannot run."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

@@ -1,7 +1,5 @@
 """CUDA graphs for small steps, whose time would otherwise go on launching kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The decoder's operations on a GPU: fused, and with no copy of the pool's keys and values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial
