@@ -35,12 +35,12 @@ from workloads import Workload
 from volcano_ray.core.chat import Blend, Completion, Conversation, Request, Sampling, Token, Turn
 from volcano_ray.core.images import load_image
 from volcano_ray.core.sample import Message
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
 from volcano_ray.data.record import Record
 from volcano_ray.engine import cuda_faults, hardware
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.loading import build_engine
-from volcano_ray.methods import METHODS, SINGLE_PASS
+from volcano_ray.methods import BUILT_IN
 from volcano_ray.methods.anchor import Anchored
 from volcano_ray.methods.rvd import AdaptiveBlend
 from volcano_ray.models.families import family_of
@@ -154,11 +154,16 @@ def check_methods(shape: str, settings: ModelSettings, scratch: Path) -> Figures
     audited = _Audited(engine, TransformersPeer(random_model(shape, settings), engine.family, 1))
     asked = questions.for_photos("snowball", questions.generate_photos(scratch, 2, seed=4))
     chats = [each.conversation(load_image(each.image)) for each in asked]
-    options, texts = MethodSettings(max_new_tokens=12), ("Yes", "No", "No dog", "No cat A")
+    sampling, texts = Sampling(max_new_tokens=12), ("Yes", "No", "No dog", "No cat A")
 
     async def everything() -> None:
         await asyncio.gather(
-            *(METHODS[mode](audited, chat, options) for mode in SINGLE_PASS for chat in chats),
+            *(
+                m.function(audited, chat, sampling)
+                for m in BUILT_IN.values()
+                if not m.revises
+                for chat in chats
+            ),
             *(
                 model.generate(Request((chat,), Sampling(max_new_tokens=1), continuations=texts))
                 for chat in chats
@@ -198,7 +203,8 @@ def _blended(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     logits = torch.stack([peer.logits(chat, ids) for chat in contexts])
     steps = torch.arange(len(ids), device=logits.device)
-    return blend(logits, steps) if blend else (logits[0], None)
+    blended = blend(logits, steps) if blend else logits[0]
+    return blended if isinstance(blended, tuple) else (blended, None)
 
 
 def check_training(settings: ModelSettings, scratch: Path) -> Figures:

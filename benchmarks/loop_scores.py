@@ -9,14 +9,14 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from volcano_ray import Conversation, MethodSettings, Replica, Turn
+from volcano_ray import Conversation, MethodSettings, Replica, Sampling, Turn
 from volcano_ray.builders.coco import Annotations
 from volcano_ray.core.extraction import read_yes_no
 from volcano_ray.core.images import load_image
 from volcano_ray.eval.scoring.objects import ObjectFinder
 from volcano_ray.eval.scoring.statistics import Totals, Unit, difference, intervals, measure, ratio
 from volcano_ray.eval.tasks.pope.question_files import read_questions
-from volcano_ray.methods.decide import decide
+from volcano_ray.methods.volcano.decide import choose
 
 Answers = list[dict[str, Any]]
 _OF_ASKED = ("initial", "final", "decide_A", "decide_B")
@@ -41,13 +41,14 @@ def answers(
 def _answer(model: str, rows: Answers, photos: Path, loop: bool) -> str:
     replica = Replica(model)
     settings = MethodSettings(mode="volcano", max_rounds=3 * loop, max_new_tokens=64)
-    both = MethodSettings(decide="both-orders", max_new_tokens=4)
+    short = Sampling(max_new_tokens=4)
 
     async def one(row: dict[str, Any]) -> dict[str, Any]:
         chat = Conversation((Turn("user", row["asked"], (load_image(photos / row["image"]),)),))
         right, wrong = ("Yes.", "No.") if row["label"] == "yes" else ("No.", "Yes.")
         answer, (_, votes) = await asyncio.gather(
-            replica.answer(chat, settings), decide(replica.generator, chat, both, wrong, right, 1)
+            replica.answer(chat, settings),
+            choose(replica.generator, chat, short, wrong, right, "both-orders"),
         )
         picks = {f"decide_{v['revision_is']}": v["choice"] == v["revision_is"] for v in votes}
         return row | answer.trace | {"final": answer.text, "picks": picks}

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 from transformers_peer import TransformersPeer
 
-from volcano_ray import MethodSettings, Replica
+from volcano_ray import Replica, Sampling
 from volcano_ray.core.chat import Generator
 from volcano_ray.core.images import load_image
 from volcano_ray.eval.scoring.evaluation import paired
@@ -26,7 +26,7 @@ if __name__ == "__main__":
     parser.add_argument("photos")
     arguments = parser.parse_args()
     pope = Pope(Sources(data=arguments.data, images=arguments.photos))
-    questions, settings = pope.read(with_images=True), MethodSettings(max_new_tokens=1)
+    questions, sampling = pope.read(with_images=True), Sampling(max_new_tokens=1)
     samples = sorted(questions.samples, key=lambda sample: sample.columns["image"])
 
     async def answer(model: Generator) -> Answers:
@@ -34,7 +34,7 @@ if __name__ == "__main__":
         for _, group in groupby(samples, lambda sample: sample.columns["image"]):
             chats = {s.id: s.with_images(questions.locate).conversation(load_image) for s in group}
             distinct = list(dict.fromkeys(chats.values()))
-            answers = await asyncio.gather(*(direct(model, chat, settings) for chat in distinct))
+            answers = await asyncio.gather(*(direct(model, chat, sampling) for chat in distinct))
             said |= {id: answers[distinct.index(chat)].text for id, chat in chats.items()}
         return said
 

@@ -25,7 +25,7 @@ from volcano_ray.eval.scoring.statistics import Unit, intervals, measure, ratio
 from volcano_ray.eval.scoring.task import Sources
 from volcano_ray.eval.tasks import task_class
 from volcano_ray.eval.tasks.memory import SETTINGS, thing_in
-from volcano_ray.methods.decide import decide
+from volcano_ray.methods.volcano.decide import choose
 
 CHAIR_PHOTOS = 48
 CURES = {mode: {"mode": mode} for mode in ("direct", "rvd", "anchor")}
@@ -138,11 +138,9 @@ class Tables:
             sentences.append((present, "What is in the photo?", *(f"There is {n}." for n in named)))
 
         async def unit(sample: Sample, question: str | None, true: str, false: str) -> Unit:
-            chat, settings = sample.conversation(load_image), MethodSettings(decide="scored")
-            given = self._replica.generator, chat.asking(question or chat.question), settings
-            made = await asyncio.gather(
-                decide(*given, false, true, 1), decide(*given, true, false, 1)
-            )
+            chat, sampling = sample.conversation(load_image), MethodSettings().sampling
+            given = self._replica.generator, chat.asking(question or chat.question), sampling
+            made = await asyncio.gather(choose(*given, false, true), choose(*given, true, false))
             true_taken, false_taken = (decision == "accepted" for decision, _ in made)
             return Unit.of(
                 sample, [], true_taken, {"true": true_taken, "false": false_taken, "all": 1}

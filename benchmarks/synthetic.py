@@ -16,7 +16,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForImageTextToText, LlavaConfig
 
 from volcano_ray.core.phrases import SHORT_ANSWER
-from volcano_ray.core.stage_prompts import StagePrompts
+from volcano_ray.methods.volcano.prompts import StagePrompts
 
 _TEXT_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 _CLIP_LARGE = (24, 1024, 4096, 16)

@@ -11,14 +11,15 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from volcano_ray.core.chat import Completion, Conversation, Generator, Image, Request, Turn
 from volcano_ray.core.images import load_image
-from volcano_ray.core.settings import MethodSettings, Mode
-from volcano_ray.methods import METHODS
-from volcano_ray.methods.decide import without_format_instruction
-from volcano_ray.methods.direct import request
+from volcano_ray.methods import running
+from volcano_ray.methods.settings import MethodSettings
+from volcano_ray.methods.volcano.decide import without_format_instruction
+from volcano_ray.methods.volcano.prompts import StagePrompts
 
 _OPEN_LENGTHS = {"answer": 48, "critique": 96, "revise": 56, "decide": 1}
 LENGTHS = {
@@ -28,6 +29,7 @@ LENGTHS = {
     "single": _OPEN_LENGTHS,
 }
 _QUESTIONS_IN_FLIGHT = 1536  # as a batch actor bounds them, so that memory stays flat
+_PROMPTS = StagePrompts()
 
 
 class Question(NamedTuple):
@@ -49,7 +51,7 @@ class Workload:
     name: str
     questions: Sequence[Question]
     natural: bool = False  # the product's own methods, with real stops
-    mode: Mode | None = None
+    mode: str | None = None
 
     def first(self, count: int) -> Workload:
         return replace(self, questions=self.questions[:count])
@@ -57,17 +59,23 @@ class Workload:
     def distinct(self) -> Workload:
         return replace(self, questions=list(dict.fromkeys(self.questions)))
 
+    @cached_property
+    def _settings(self) -> MethodSettings:
+        mode = self.mode or ("rvd" if self.name == "snowball" else "volcano")
+        return MethodSettings(mode=mode, max_new_tokens=128, decide="random-order")
+
     async def answer(self, model: Generator, question: Question, image: Image) -> str:
         chat = question.conversation(image)
-        settings = MethodSettings(max_new_tokens=128)
         if self.natural or self.name == "snowball":
-            mode = self.mode or ("rvd" if self.name == "snowball" else "volcano")
-            return (await METHODS[mode](model, chat, settings)).text
+            return (await running.answer(model, chat, self._settings)).text
 
         async def stage(name: str, prompt: str) -> str:
-            return (await model.generate(request(settings, chat.asking(prompt), stage=name))).text
+            asked = Request(
+                (chat.asking(prompt),), self._settings.sampling, stage=name, with_tokens=False
+            )
+            return (await model.generate(asked)).text
 
-        prompts, text = settings.prompts, question.text
+        prompts, text = _PROMPTS, question.text
         best = await stage("answer", text)
         for _ in range(question.rounds):
             feedback = await stage("critique", prompts.critique.format(question=text, best=best))

@@ -27,7 +27,7 @@ def test_the_stand_in_tokenizer_gives_the_real_one_s_lengths(toy, llava):
         prompt = asyncio.run(replica.generator.prompt(chat(photo(0), text)))
         return sum(key >= 0 for key in prompt.keys)
 
-    prompts = workloads.MethodSettings().prompts
+    prompts = workloads.StagePrompts()
     texts = {"question": questions.for_photos("pope-loop", ["a"])[0].text}
     texts |= dict.fromkeys(("best", "feedback", "one", "other"), "Yes")
     for prompt in (texts["question"], prompts.critique, prompts.revise, prompts.decide):

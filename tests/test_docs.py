@@ -1,14 +1,12 @@
 """The docs' Python examples, as they are written."""
 
 import re
-import shutil
 import sys
 
 import pytest
 
 from tests.support.cluster import ray_head
 from tests.support.data import ROOT, photo
-from tests.support.scoring import write
 
 pytestmark = pytest.mark.slow
 
@@ -28,13 +26,3 @@ def test_the_python_api(head, tmp_path, index, printed):
     (tmp_path / "photo.jpg").write_bytes(photo(0).data)
     example = examples("commands.md")[index]
     assert printed in head.call(sys.executable, "-c", example, cwd=tmp_path)[0]
-
-
-def test_adding_a_task(head, tmp_path):
-    package = shutil.copytree(ROOT / "volcano_ray", tmp_path / "volcano_ray")
-    (package / "tasks/counting.py").write_text(*examples("benchmarks.md"))
-    rows = [{"id": n, "image": "a.png", "question": f"How many {n}?", "count": 2} for n in range(4)]
-    write(tmp_path / "counting.jsonl", rows)
-    write(tmp_path / "said.jsonl", [{"id": n, "answer": f"{n}."} for n in range(4)])
-    command = [sys.executable, "-m", "volcano_ray", "score", "counting", "--data", ".", "--json"]
-    assert '"accuracy": 0.25' in head.call(*command, "--answers", "said.jsonl", cwd=tmp_path)[0]

@@ -7,29 +7,23 @@ import atexit
 import gc
 import os
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
-from itertools import accumulate
+from dataclasses import asdict, replace
 from typing import Any
 
 from volcano_ray.core.chat import (
     Answer,
-    Completion,
     Conversation,
     Generator,
-    Request,
     Token,
-    before_stop,
 )
-from volcano_ray.core.errors import SampleError, VolcanoError
+from volcano_ray.core.errors import InputError, SampleError, VolcanoError
 from volcano_ray.core.images import ImageLike, load_image
 from volcano_ray.core.sample import Outcome, Sample
-from volcano_ray.core.settings import MethodSettings, ModelSettings, split_settings
-from volcano_ray.methods import METHODS, SINGLE_PASS, check_runs_remotely
-from volcano_ray.models.loading.identity import Defaults
+from volcano_ray.core.settings import ModelSettings, take
+from volcano_ray.methods import running
+from volcano_ray.methods.settings import Defaults, MethodSettings
 
 
 class Replica:
@@ -40,7 +34,9 @@ class Replica:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         settings["model"] = None if model is None else os.fspath(model)
-        (chosen,) = split_settings(settings, ModelSettings)
+        chosen = take(ModelSettings, settings)
+        if settings:
+            raise InputError(f"unknown settings: {', '.join(sorted(settings))}")
         self.generator: Generator
         # Imported here so that a remote model needs no torch, and a local one no openai.
         if chosen.endpoint:
@@ -61,10 +57,9 @@ class Replica:
         history: Sequence[Mapping[str, Any]] = (),
         **settings: Any,
     ) -> Answer:
-        """Answers one question. The keywords are the fields of `MethodSettings`."""
+        """Answers one question. The keywords are those of `MethodSettings`."""
         sample = Sample.from_row("", {"image": image, "question": question, "history": history})
-        (method,) = split_settings(settings, MethodSettings)
-        answering = self.answer(sample.conversation(load_image), method)
+        answering = self.answer(sample.conversation(load_image), MethodSettings(**settings))
         if not _in_event_loop():
             return asyncio.run(answering)
         with ThreadPoolExecutor(1) as thread:  # a notebook's loop cannot be re-entered
@@ -84,18 +79,16 @@ class Replica:
 
         `stop` cuts the answer and has no say in what it is. `logprobs` needs a local model.
         """
-        settings = self.defaults.fill(settings or MethodSettings())
-        mode = settings.mode or self.defaults.mode
-        if self.settings.endpoint:
-            check_runs_remotely(mode)
-        if conversation.system is None:
-            conversation = replace(conversation, system=settings.system)
-        ends_early = mode in SINGLE_PASS and not self.settings.endpoint
-        calls = _Calls(self.generator, priority, on_token, tuple(stop), ends_early, logprobs)
-        answer = await METHODS[mode](calls, conversation, settings)
-        trace = {"mode": mode, **answer.trace, "truncated": calls.truncated, "usage": calls.usage}
-        completion = _cut(calls.candidates[answer.text], stop)
-        return Answer(completion.text, trace, completion)
+        return await running.answer(
+            self.generator,
+            conversation,
+            self.defaults.fill(settings or MethodSettings()),
+            priority=priority,
+            on_token=on_token,
+            stop=stop,
+            logprobs=logprobs,
+            may_stop_early=not self.settings.endpoint,
+        )
 
     async def answer_samples(
         self, samples: Sequence[Sample], settings: MethodSettings
@@ -108,7 +101,8 @@ class Replica:
         async def outcome(sample: Sample) -> Outcome:
             try:
                 chat = sample.conversation(lambda source: reads[source].result())
-                answer = await self.answer(chat, replace(settings, **sample.overrides))
+                own = replace(settings, **sample.overrides) if sample.overrides else settings
+                answer = await self.answer(chat, own)
             except SampleError as error:
                 return Outcome(error=str(error))
             except VolcanoError:
@@ -149,65 +143,6 @@ def _mute_leak_reports() -> None:
         sys.stderr.flush()
         sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, closefd=False)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-
-
-@dataclass
-class _Calls:
-    """The calls behind one answer: they keep the question's place in line, and are counted."""
-
-    generator: Generator
-    priority: int
-    on_token: Callable[[str, Token], None] | None
-    stop: tuple[str, ...]
-    ends_early: bool  # whether the generator may end at `stop`, since nothing reads on
-    logprobs: int | None
-    candidates: dict[str, Completion] = field(default_factory=dict)  # by their text
-    asked_at: float = field(default_factory=time.monotonic)
-    truncated: list[str] = field(default_factory=list)
-    usage: dict[str, int] = field(
-        default_factory=lambda: {"calls": 0, "prompt_tokens": 0, "new_tokens": 0}
-    )
-
-    async def generate(self, request: Request) -> Completion:
-        on_token = partial(self.on_token, request.stage) if self.on_token else None
-        placed = replace(request, priority=self.priority, asked_at=self.asked_at, on_token=on_token)
-        is_candidate = request.stage in ("answer", "revise")
-        if is_candidate and (self.stop or self.logprobs is not None):
-            stop = (*request.sampling.stop, *(self.stop if self.ends_early else ()))
-            sampling = replace(request.sampling, stop=stop, logprobs=self.logprobs)
-            placed = replace(placed, sampling=sampling, with_tokens=True)
-        try:
-            completion = await self.generator.generate(placed)
-        except SampleError as error:
-            if request.stage == "answer":
-                raise
-            raise type(error)(f"in the {request.stage} stage, {error}") from error
-        if is_candidate:
-            self.candidates.setdefault(completion.text, completion)
-        self.usage["calls"] += 1
-        self.usage["prompt_tokens"] += completion.prompt_tokens
-        self.usage["new_tokens"] += completion.new_tokens
-        if completion.finish == "length":
-            self.truncated.append(request.stage)
-        return completion
-
-
-def _cut(completion: Completion, stop: Sequence[str]) -> Completion:
-    """What the generator would have given, had it ended at the token that completes a `stop`."""
-    if not any(each in completion.text for each in stop):
-        return completion
-    tokens = completion.tokens
-    for count, so_far in enumerate(accumulate(token.text for token in tokens), 1):
-        if any(each in so_far.lstrip() for each in stop):
-            tokens = tokens[:count]
-            break
-    return replace(
-        completion,
-        text=before_stop(completion.text, stop).rstrip(),
-        finish="stop",
-        new_tokens=len(tokens) or completion.new_tokens,
-        tokens=tokens,
-    )
 
 
 def _in_event_loop() -> bool:

@@ -11,12 +11,12 @@ from tests.support.data import chat, photo
 from volcano_ray import InputError, MethodSettings
 from volcano_ray.core.chat import Completion
 from volcano_ray.core.extraction import read_letter
-from volcano_ray.core.stage_prompts import StagePrompts
-from volcano_ray.methods import METHODS
+from volcano_ray.methods import running
 from volcano_ray.methods.anchor import without_claims
-from volcano_ray.methods.decide import decide
 from volcano_ray.methods.rvd import jensen_shannon
 from volcano_ray.methods.vcd import DiffusionNoise
+from volcano_ray.methods.volcano.decide import choose
+from volcano_ray.methods.volcano.prompts import StagePrompts
 
 IMAGE = photo(0)
 
@@ -41,7 +41,8 @@ class Scripted:
 
     def run(self, asked=None, mode="volcano", **settings):
         asked = asked or chat(IMAGE, "Q?")
-        return asyncio.run(METHODS[mode](self, asked, MethodSettings(**settings)))
+        method = MethodSettings(mode=mode, **{"decide": "random-order"} | settings)
+        return asyncio.run(running.answer(self, asked, method))
 
 
 def test_the_stages_get_the_checkpoints_exact_inputs():
@@ -134,8 +135,8 @@ def test_where_one_letter_has_no_score_the_revision_must_win_both_orders(lead, b
 @pytest.mark.parametrize(("revision", "decision"), [("Luggage.", "kept"), ("No.", "accepted")])
 def test_a_scored_revision_of_a_yes_must_be_a_yes_or_no(revision, decision):
     model = Scoring(3, 0, revision)
-    asked = chat(IMAGE, "Is there a dog?"), MethodSettings(decide="scored")
-    assert asyncio.run(decide(model, *asked, "Yes.", revision, 1))[0] == decision
+    asked = chat(IMAGE, "Is there a dog?"), MethodSettings().sampling
+    assert asyncio.run(choose(model, *asked, "Yes.", revision))[0] == decision
 
 
 def test_the_order_of_options_is_random_and_repeatable():
@@ -268,5 +269,8 @@ def test_other_stage_prompts(tmp_path):
     [{"beta": -1}, {"alpha": 2}, {"temperature": math.nan}, {"mode": "x"}, {"max_new_tokens": 0}],
 )
 def test_a_setting_out_of_range_is_named(setting):
-    with pytest.raises(InputError, match="--" + next(iter(setting)).replace("_", "-")):
+    with pytest.raises(
+        InputError,
+        match="no method" if "mode" in setting else "--" + next(iter(setting)).replace("_", "-"),
+    ):
         MethodSettings(**setting)

@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.data import chat, photo
 from tests.support.engines import to_rounding
+from tests.support.modes import MODES
 from tests.support.servers import serving_chat
 from volcano_ray import MethodSettings, Replica
-from volcano_ray.methods import METHODS
 from volcano_ray.serve.replies import Replies
 
 ASKED = chat(photo(1), "Describe the image.", "There is a dog.", "Is there a dog?")
@@ -19,7 +19,7 @@ def answer(replica, mode, **options):
     return asyncio.run(replica.answer(ASKED, settings, **options))
 
 
-@pytest.mark.parametrize("mode", METHODS)
+@pytest.mark.parametrize("mode", MODES)
 def test_it_is_the_whole_answer_cut_whether_streamed_or_not(hostile, mode):
     whole, heard = answer(hostile, mode), []
     stop = ["never", "</script> <scr"]  # from within one token to within the next

@@ -21,9 +21,10 @@ from volcano_ray import InputError, MethodSettings, ModelSettings, Replica
 from volcano_ray.engine import hardware
 from volcano_ray.engine.kernels.cpu.torch_kernels import TorchKernels
 from volcano_ray.engine.layers.decoder import Decoder
+from volcano_ray.methods.settings import Defaults
 from volcano_ray.models.families import family_of
 from volcano_ray.models.loading.checkpoint import open_checkpoint
-from volcano_ray.models.loading.identity import Defaults, pin
+from volcano_ray.models.loading.identity import pin
 from volcano_ray.models.loading.weights import Weights
 
 ASKED = chat(photo(5, (90, 50)), "Is there a dog?", "Yes", "What color?")
@@ -431,17 +432,21 @@ def test_the_golden_token_ids(formats, kind):
 
 
 def test_the_defaults_follow_the_checkpoint(toy_folder, tmp_path):
-    def defaults(model, **settings):
-        return Defaults.of(ModelSettings(model=str(model), **settings))
+    def mode(model, endpoint=None, **method):
+        defaults = Defaults.of(ModelSettings(model=str(model), endpoint=endpoint))
+        return defaults.fill(MethodSettings(**method)).recorded()
+
+    def defaults(*model):
+        return mode(*model)["mode"], mode(*model, mode="volcano")["decide"]
 
     (tmp_path / "config.json").write_text('{"trained_for_volcano": true}')
-    trained, url = Defaults("volcano+anchor", "random-order"), "http://127.0.0.1:1"
+    trained, url = ("volcano+anchor", "random-order"), "http://127.0.0.1:1"
     assert defaults("kaist-ai/volcano-13b") == defaults(tmp_path) == trained
-    assert defaults(toy_folder) == Defaults("anchor", "scored")
-    assert defaults("other", endpoint=url) == Defaults("direct", "scored")
-    assert defaults("/weights/Volcano-7B", endpoint=url) == Defaults("direct", "random-order")
-    assert trained.fill(MethodSettings(beta=8)).mode == "volcano+rvd"
-    assert defaults(toy_folder).fill(MethodSettings(alpha=0)).mode == "rvd"
+    assert defaults(toy_folder) == ("anchor", "scored")
+    assert defaults("other", url) == ("direct", "scored")
+    assert defaults("/weights/Volcano-7B", url) == ("direct", "random-order")
+    assert mode(tmp_path, beta=8)["mode"] == "volcano+rvd"
+    assert mode(toy_folder, alpha=0)["mode"] == "rvd"
 
 
 def test_the_default_model_without_a_gpu(smolvlm):
@@ -460,7 +465,8 @@ def test_only_the_needed_files_are_downloaded_and_only_once(formats, tmp_path, i
     ) as hub:
         script = (
             "from volcano_ray import *; from volcano_ray.models.loading.identity import pin\n"
-            "print(Replica(pin(ModelSettings(), has_gpu=True).model, device='cpu').defaults.mode)"
+            "model = Replica(pin(ModelSettings(), has_gpu=True).model, device='cpu');"
+            "print(model.ask(None, 'Hi', max_new_tokens=1).trace['mode'])"
         )
         environment = {
             "HF_ENDPOINT": hub.url,

@@ -15,7 +15,8 @@ from tests.support.data import ROOT
 from volcano_ray import InputError, MethodSettings, ModelSettings, VolcanoError
 from volcano_ray.batch.monitor import Bookkeeping
 from volcano_ray.batch.saving import Destination, Report
-from volcano_ray.methods import VERSIONS
+from volcano_ray.core.method import Traits
+from volcano_ray.methods import BUILT_IN
 from volcano_ray.runs.answers import write_answers
 from volcano_ray.runs.folder import RunFolder
 from volcano_ray.runs.migration import with_earlier_defaults
@@ -97,7 +98,7 @@ def test_a_finished_run_opens_and_gets_no_other_version_s_answers(out, mode, tra
 def test_a_method_s_next_version_does_not_resume_this_one_s_run(out, tmp_path, monkeypatch):
     file = out.parent / "questions.jsonl"
     assert len(echo_rows(tmp_path / "new", file, blocks=1)) < 12
-    monkeypatch.setitem(VERSIONS, "direct", 2)
+    monkeypatch.setattr(BUILT_IN["direct"], "traits", Traits(version=2))
     with pytest.raises(InputError, match="from version 1 of direct, and version 2"):
         echo_rows(tmp_path / "new", file)
 
@@ -105,7 +106,7 @@ def test_a_method_s_next_version_does_not_resume_this_one_s_run(out, tmp_path, m
 def test_a_run_of_format_1_keeps_the_defaults_that_it_began_with(out, tmp_path):
     def chosen(folder, **given):
         method = with_earlier_defaults(MethodSettings(**given), RunFolder(str(folder)))
-        return method.mode, method.decide
+        return method.recorded()["mode"], method.options.get("decide")
 
     rewrite(out, *SAME[2], is_finished=False)
     for _ in ("before its upgrade", "after it"):

@@ -15,10 +15,11 @@ from tests.batch.test_batch import rows_written, write_questions
 from tests.support.cluster import answers_in, ray_head, wait_until
 from tests.support.data import ROOT, photo, shared
 from tests.support.engines import to_rounding
-from volcano_ray import InputError, MethodSettings, ModelSettings
+from volcano_ray import InputError, ModelSettings
 from volcano_ray.core import storage
-from volcano_ray.core.settings import split_settings
+from volcano_ray.core.settings import take
 from volcano_ray.runtime.autoscaler import node_groups
+from volcano_ray.serve.modes import Modes
 from volcano_ray.serve.settings import ServeSettings
 
 PHOTOS = 300
@@ -68,9 +69,10 @@ def test_the_serve_configs_and_the_image_name_what_exists():
     inner = yaml.safe_load(config("ray-service.yaml")["spec"]["serveConfigV2"])
     for each in (config("serve.yaml"), inner):
         (application,) = ServeDeploySchema(**each).applications
-        assert split_settings(application.args, ModelSettings, MethodSettings, ServeSettings)[
-            0
-        ].model
+        given = dict(application.args)
+        assert take(ModelSettings, given).model
+        take(ServeSettings, given)
+        Modes(**given)  # refuses any other
     copied = re.findall(r"^COPY (.*) \S+$", (ROOT / "cluster/Dockerfile").read_text(), re.MULTILINE)
     assert all((ROOT / name).exists() for line in copied for name in line.split())
     ray_version = re.search("^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]

@@ -20,10 +20,10 @@ from tests.support.browser import opened
 from tests.support.cluster import Head, answers_in, environment, processes_named, wait_until
 from tests.support.data import chat, encoded, photo
 from tests.support.engines import to_rounding
+from tests.support.modes import MODES
 from tests.support.servers import Handler, serving
 from tests.support.service import image_part, messages, served
 from volcano_ray import Image, MethodSettings
-from volcano_ray.methods import METHODS
 
 TEXTS = ("Describe the image.", "There is a dog.", "Is there a dog?")
 ASKED = {"messages": messages(photo(1), *TEXTS), "max_tokens": 12}
@@ -87,7 +87,7 @@ def raw(service, method, path, body=None, **headers):
     return reply.status, json.loads(reply.read())
 
 
-@pytest.mark.parametrize("mode", METHODS)
+@pytest.mark.parametrize("mode", MODES)
 def test_each_mode_gives_the_replica_s_answer_whole_and_streamed(service, hostile, mode):
     answer, reply = expected(hostile, mode), service.ask(model=mode, **ASKED)
     trace = to_rounding(answer.trace)
@@ -191,7 +191,7 @@ def test_what_is_not_honoured_is_refused_by_name(service, given, param, code):
 
 
 def test_the_other_routes_and_harmless_parameters(service):
-    assert [model.id for model in service.client.models.list()] == list(METHODS)
+    assert [model.id for model in service.client.models.list()] == list(MODES)
     assert service.client.models.retrieve("volcano+rvd").id == "volcano+rvd"
     with pytest.raises(openai.NotFoundError, match="use one of direct"):
         service.ask(model="gpt-4o", **ASKED)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from volcano_ray import MethodSettings, ModelSettings
 from volcano_ray.core.sample import Outcome
 from volcano_ray.data.chunks import Chunk, Position
-from volcano_ray.eval.scoring.answers import by_variant, with_betas
+from volcano_ray.eval.scoring.answers import by_variant, swept
 from volcano_ray.eval.scoring.evaluation import evaluate
 from volcano_ray.eval.scoring.task import Sources
 from volcano_ray.eval.tasks import task_class
@@ -40,7 +40,10 @@ def save_part(folder, chunk, samples, outcomes):
 def saved_run(path, name, sources, traces, *, betas=(), grader=None, **model):
     task = task_class(name)(Sources(**{key: str(value) for key, value in sources.items()}))
     samples = task.read(with_images=False).samples
-    asked, outcomes = with_betas(samples, betas) or samples, list(map(outcome_of, traces))
+    asked, outcomes = (
+        swept(samples, [{"beta": b} for b in betas]) or samples,
+        list(map(outcome_of, traces)),
+    )
     folder = RunFolder(str(path))
     folder.write_manifest({"method_version": 2})
     chunk = Chunk(Position(), None, asked, [""] * len(asked), [0] * len(asked))
@@ -49,7 +52,7 @@ def saved_run(path, name, sources, traces, *, betas=(), grader=None, **model):
     write_answers(str(path))
     summary = {"task": name, "samples": len(asked), "failed": traces.count(None), "usage": {}}
     summary |= {"timings": {"run_seconds": 2.0}, "source": recorded(sources)}
-    summary["settings"] = asdict(ModelSettings(**model)) | asdict(MethodSettings(mode="volcano"))
+    summary["settings"] = asdict(ModelSettings(**model)) | MethodSettings(mode="volcano").recorded()
     folder.write_summary(
         summary | evaluate(task, samples, by_variant(asked, outcomes), grader).save(folder)
     )

@@ -127,7 +127,7 @@ def test_the_original_format_exports_to_one_that_both_load(
     )
     theirs = model.generate(**given, max_new_tokens=5)[0, -5:]
     assert ours.text == processor.decode(theirs).strip()
-    assert replica.defaults.mode == "volcano+anchor"
+    assert replica.defaults.is_trained
 
 
 def test_a_lora_is_exported_merged(llava_folder, tmp_path):
@@ -153,7 +153,7 @@ def test_a_lora_is_exported_merged(llava_folder, tmp_path):
     plain.model = AutoModelForImageTextToText.from_pretrained(tmp_path)
     assert abs(after - before) > 0.01
     assert training.mean_loss(plain, cases).item() == pytest.approx(after, abs=1e-4)
-    assert Replica(tmp_path, device="cpu").defaults.mode == "anchor"
+    assert not Replica(tmp_path, device="cpu").defaults.is_trained
 
 
 def test_an_answer_that_holds_control_text_is_learnt_as_text(llava_folder, tmp_path):

@@ -57,6 +57,8 @@ class Endpoint:
     async def generate(self, request: Request) -> Completion:
         if request.blend is not None:
             raise InputError("an endpoint gives no logits to blend")
+        if any(image.distortion for image in request.contexts[0].images):
+            raise InputError("an endpoint takes no distortion of normalised pixels")
         if request.sampling.stop or request.sampling.logprobs is not None:
             raise InputError("`stop` and `logprobs` are for a local model")
         work = self._score if request.continuations else self._complete

@@ -9,8 +9,9 @@ import pyarrow as pa
 from volcano_ray.batch.worker import DatasetWorker
 from volcano_ray.core import storage
 from volcano_ray.core.sample import carried_name, locate
-from volcano_ray.core.settings import MethodSettings, ModelSettings, split_settings
+from volcano_ray.core.settings import ModelSettings, take
 from volcano_ray.data.columns import ColumnNames, DatasetColumnNames
+from volcano_ray.methods.settings import Defaults, MethodSettings
 from volcano_ray.runtime.cluster import connect
 from volcano_ray.runtime.grouping import BlockSize, group
 from volcano_ray.runtime.nodes import SharedPaths
@@ -37,19 +38,20 @@ def answer(
     """Adds `answer`, `error` and `trace` (JSON text) to each row. Rows come back in any order.
 
     Rows are those of `volcano-ray run`, with paths relative to `images`. `image_column` and
-    `question_column` are as its flags, but rename nothing. The other keywords are the fields of
+    `question_column` are as its flags, but rename nothing. The other keywords are those of
     `ModelSettings` and `MethodSettings`.
     """
     settings["model"] = None if model is None else os.fspath(model)
-    model_settings, method = split_settings(settings, ModelSettings, MethodSettings)
+    model_settings, method = take(ModelSettings, settings), MethodSettings(**settings)
     connect()
-    pool = plan_pool(model_settings, method, replicas)
+    pool = plan_pool(model_settings, replicas)
+    method = Defaults.of(pool.model).fill(method)
     root = storage.absolute(images)
     columns = DatasetColumnNames(image=image_column, question=question_column)
     pack = partial(_pack, columns=columns, root=root, size=pool.block_size)
     blocks = dataset.map_batches(pack, batch_size=_ROWS_GROUPED, batch_format="pyarrow")
     blocks = blocks.repartition(target_num_rows_per_block=1, strict=True)
-    return pool.map(blocks, DatasetWorker, SharedPaths.among(pool.model, ()))
+    return pool.map(blocks, DatasetWorker, method, SharedPaths.among(pool.model, ()))
 
 
 def _pack(table: pa.Table, columns: ColumnNames, root: str, size: BlockSize) -> pa.Table:

@@ -11,6 +11,7 @@ from volcano_ray.batch.blocks import Block, Reader
 from volcano_ray.batch.saving import Destination, Report
 from volcano_ray.batch.worker import RunWorker
 from volcano_ray.core.errors import InputError, VolcanoError
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.runtime.ledger import Ledger
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.packed import dataset_of, stream_of, values_of
@@ -33,7 +34,7 @@ class _Unreadable(NamedTuple):
 
 
 def stream_reports(
-    reader: Reader, pool: Pool, paths: SharedPaths, destination: Destination
+    reader: Reader, pool: Pool, method: MethodSettings, paths: SharedPaths, destination: Destination
 ) -> Iterator[Report]:
     ledger, allowed, finished = Ledger(), _ROWS_AHEAD, 0
     if reader.whole and reader.whole.embedded_bytes <= _MOST_BYTES_FROM_THE_DRIVER:
@@ -43,7 +44,9 @@ def stream_reports(
         blocks = stream_of(partial(_paced, reader, pool, ledger))
     replicas: set[str] = set()
     fault = None
-    for arrival in _arrivals(pool.map(blocks, RunWorker, paths, destination, ledger=ledger)):
+    for arrival in _arrivals(
+        pool.map(blocks, RunWorker, method, paths, destination, ledger=ledger)
+    ):
         if isinstance(arrival, _Unreadable):
             fault = arrival.error
             continue

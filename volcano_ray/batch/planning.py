@@ -3,7 +3,8 @@
 import os
 from dataclasses import replace
 
-from volcano_ray.core.settings import Dtype, MethodSettings, ModelSettings
+from volcano_ray.core.settings import Dtype, ModelSettings
+from volcano_ray.methods.settings import Defaults, MethodSettings
 from volcano_ray.runtime.cluster import connect, has_cluster
 from volcano_ray.runtime.pool import SMALLEST_BLOCKS, Pool, plan_pool, served_pool, settle
 from volcano_ray.runtime.private_ray import clear_leftovers
@@ -15,7 +16,7 @@ class Plan:
     def __init__(
         self, model: ModelSettings, method: MethodSettings, replicas: int | None, served: str | None
     ) -> None:
-        self.model, self.method, self._replicas, self._served = model, method, replicas, served
+        self.model, self._replicas, self._served = model, replicas, served
         self._pool: Pool | None = None
         wants_gpu = model.device != "cpu" and not model.endpoint
         counts_gpus = model.device == "cuda" or (
@@ -27,9 +28,8 @@ class Plan:
         self.smallest_blocks = SMALLEST_BLOCKS["cpu"]
         if self.may_do_without_ray:
             clear_leftovers()
-            self.model, self.method = settle(model, method, has_gpu=False)
-        else:
-            self.model, self.method = self.pool().model, self.pool().method
+        self.model = settle(model, has_gpu=False) if self.may_do_without_ray else self.pool().model
+        self.method = Defaults.of(self.model).fill(method)
 
     def keep_dtype(self, dtype: Dtype) -> None:
         """For a run that resumes, perhaps on hardware that would choose another."""
@@ -41,8 +41,6 @@ class Plan:
         if not self._pool:
             connect(self._served)
             self._pool = (
-                served_pool(self._served, self.method)
-                if self._served
-                else plan_pool(self.model, self.method, self._replicas)
+                served_pool(self._served) if self._served else plan_pool(self.model, self._replicas)
             )
         return self._pool

@@ -19,8 +19,9 @@ from volcano_ray.batch.saving import Destination, Report
 from volcano_ray.batch.single_process import answer_alone
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.sample import Outcome
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
 from volcano_ray.data.chunks import Chunk, Source
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.runs import identity, resume
 from volcano_ray.runs.answers import write_answers
 from volcano_ray.runs.failures import Failures
@@ -115,10 +116,8 @@ def run(
 
 
 def folder_for(out: str | None, manifest: Mapping[str, Any], source: Source, head: Chunk) -> str:
-    rows = "".join(head.digests)
-    if not head.end:
-        return identity.run_location(out, manifest, rows)
-    location = identity.run_location(out, manifest, f"{rows} {source.extent()}")
+    rows = "".join(head.digests) + (f" {source.extent()}" if head.end else "")
+    location = identity.run_location(out, manifest, rows)
     return location if out else earlier_location(location, manifest, source, head)
 
 
@@ -145,7 +144,7 @@ def _answer(
         pool = plan.pool().sized_for(total - backlog.answered)
         account.least_replicas = pool.least
         paths = SharedPaths.among(pool.model, (path for _, path in head.paths(source.roots)))
-        yield from stream_reports(reader, pool, paths, destination)
+        yield from stream_reports(reader, pool, plan.method, paths, destination)
 
     def merge(chunk: int) -> Any:
         return beside_the_driver(partial(merge_parts, folder.location, chunk))

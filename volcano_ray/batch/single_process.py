@@ -13,7 +13,8 @@ from functools import partial
 from volcano_ray.batch.blocks import Block
 from volcano_ray.batch.saving import Destination, Report, Saver
 from volcano_ray.core.errors import VolcanoError
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.replica import load_long_lived
 
 

@@ -1,21 +1,22 @@
 """The Ray Data actors. Each holds one replica, whose engine all its blocks share."""
 
 import asyncio
+import pickle
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
 from volcano_ray.batch.blocks import Block
-from volcano_ray.batch.saving import Destination, Report, Saver
-from volcano_ray.core.errors import VolcanoError
+from volcano_ray.batch.saving import Destination, Saver
 from volcano_ray.core.sample import Outcome, Sample
 from volcano_ray.replica import Replica
 from volcano_ray.runs.folder import outcome_columns
 from volcano_ray.runtime.crashes import CrashGuard
-from volcano_ray.runtime.packed import packed, unpacked
+from volcano_ray.runtime.packed import PackedWorker
 from volcano_ray.runtime.replicas import WorkerConfig, load_replica
 from volcano_ray.runtime.served import ServedReplica
 
@@ -44,9 +45,9 @@ class _Guarded:
         is_served = isinstance(self.replica, ServedReplica)
         return self.replica.last_to_answer if is_served else self._actor  # type: ignore[union-attr]
 
-    async def answer(self, block: pa.Scalar, samples: Sequence[Sample]) -> list[Outcome]:
+    async def answer(self, block: bytes, samples: Sequence[Sample]) -> list[Outcome]:
         answering = partial(self.replica.answer_samples, settings=self._method)
-        return await self._guard.answer(block.as_py(), samples, answering)
+        return await self._guard.answer(block, samples, answering)
 
 
 @contextmanager
@@ -72,40 +73,28 @@ def _starting_together(config: WorkerConfig, actor: str) -> Iterator[None]:
 
 
 class DatasetWorker(_Guarded):
-    """Takes packed (samples, their rows), and gives the rows with their answers."""
+    """For `batch.answer`. Takes packed samples with their rows, and adds the answers' columns."""
 
-    async def __call__(self, block: pa.Table) -> AsyncIterator[pa.Table]:
-        units = zip(block["packed"], unpacked(block), strict=True)
-        for table in await asyncio.gather(*(self._answer(raw, *unit) for raw, unit in units)):
-            yield table
+    async def __call__(self, table: pa.Table) -> AsyncIterator[pa.Table]:
+        for rows in await asyncio.gather(*map(self._with_answers, table["packed"].to_pylist())):
+            yield rows
 
-    async def _answer(self, raw: pa.Scalar, samples: list[Sample], rows: pa.Table) -> pa.Table:
-        for name, column in outcome_columns(await self.answer(raw, samples)).items():
+    async def _with_answers(self, pickled: bytes) -> pa.Table:
+        samples, rows = pickle.loads(pickled)
+        for name, column in outcome_columns(await self.answer(pickled, samples)).items():
             rows = rows.append_column(name, column)
         return rows
 
 
-class RunWorker:
-    """Takes packed Blocks. Gives a packed Report, or the error that should stop the run."""
+class RunWorker(PackedWorker):
+    """For a run. Answers a Block, saves its part, and gives a Report."""
 
-    def __init__(self, config: WorkerConfig, destination: Destination) -> None:
+    def start(self, config: WorkerConfig, destination: Destination) -> None:
         config.keys.install()
-        self._saver = Saver(destination)
-        self._guarded: _Guarded | VolcanoError
-        try:
-            self._guarded = _Guarded(config)
-        except VolcanoError as error:
-            self._guarded = error
+        self._saver, self._guarded = Saver(destination), _Guarded(config)
 
-    async def __call__(self, table: pa.Table) -> AsyncIterator[pa.Table]:
-        for raw, block in zip(table["packed"], unpacked(table), strict=True):
-            try:  # what is no block is the reader's word to the driver
-                yield packed(await self._report(raw, block) if isinstance(block, Block) else block)
-            except VolcanoError as error:
-                yield packed(error)
-
-    async def _report(self, raw: pa.Scalar, block: Block) -> Report:
-        if isinstance(guarded := self._guarded, VolcanoError):
-            raise guarded
-        answering = partial(guarded.answer, raw)
-        return await self._saver.report(block, answering, guarded.replica, guarded.name)
+    async def handle(self, value: Any, pickled: bytes) -> object:
+        if not isinstance(value, Block):  # the reader's word to the driver
+            return value
+        answering = partial(self._guarded.answer, pickled)
+        return await self._saver.report(value, answering, self._guarded.replica, self._guarded.name)

@@ -6,11 +6,9 @@ import json
 import time
 import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-
-import pyarrow as pa
 
 from volcano_ray.builders.teacher import Dropped, Teacher
 from volcano_ray.core import storage
@@ -20,7 +18,7 @@ from volcano_ray.runs.folder import SUMMARY_FORMAT, RunFolder, json_line
 from volcano_ray.runtime.cluster import connect
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import this_node
-from volcano_ray.runtime.packed import dataset_of, packed, unpacked, values_of
+from volcano_ray.runtime.packed import PackedWorker, dataset_of, values_of
 from volcano_ray.runtime.watcher import Watcher
 
 # Takes a unit of work, and the teacher if there is one. Gives what JSON can hold.
@@ -143,18 +141,14 @@ def digest(value: object, length: int = 12) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:length]
 
 
-class _Worker:
-    def __init__(self, maker: Maker, teacher: Teacher | None, folder: str, keys: Keys) -> None:
+class _Worker(PackedWorker):
+    def start(self, maker: Maker, teacher: Teacher | None, folder: str, keys: Keys) -> None:
         keys.install()
         self._maker, self._ask = maker, teacher and teacher.saving_to(folder)
 
-    async def __call__(self, block: pa.Table) -> AsyncIterator[pa.Table]:
-        for units in unpacked(block):
-            try:
-                results = await asyncio.gather(*map(self._result, units.values()))
-                yield packed(dict(zip(units, results, strict=True)))
-            except VolcanoError as error:
-                yield packed(error)
+    async def handle(self, value: Any, pickled: bytes) -> object:
+        results = await asyncio.gather(*map(self._result, value.values()))
+        return dict(zip(value, results, strict=True))
 
     async def _result(self, unit: Any) -> dict[str, Any]:
         try:

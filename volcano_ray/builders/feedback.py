@@ -16,12 +16,13 @@ from volcano_ray.builders.teacher import Teacher
 from volcano_ray.core import phrases
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.sample import Sample
-from volcano_ray.core.settings import MethodSettings, ModelSettings
-from volcano_ray.core.stage_prompts import StagePrompts
+from volcano_ray.core.settings import ModelSettings
 from volcano_ray.data.conversations import one_turn, read_conversations
 from volcano_ray.data.questions import Questions
 from volcano_ray.eval.scoring.task import json_file
-from volcano_ray.methods.decide import without_format_instruction
+from volcano_ray.methods.settings import MethodSettings
+from volcano_ray.methods.volcano.decide import without_format_instruction
+from volcano_ray.methods.volcano.prompts import StagePrompts
 from volcano_ray.runtime.watcher import Watcher
 
 
@@ -68,7 +69,7 @@ def build_feedback(
             (stage, one_turn(f"{id}-{index}-{name}", items[id].image, asked, answer))
             for id in cases
             for index, case in enumerate(cases[id])
-            for stage, name, asked, answer in _stages(items[id], case, method.prompts)
+            for stage, name, asked, answer in _stages(items[id], case, StagePrompts())
             if decide or stage != "decide"
         ]
         gold = [

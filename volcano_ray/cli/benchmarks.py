@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from volcano_ray.eval.scoring.judge import Judge
     from volcano_ray.eval.scoring.task import Task
 
-TaskName = Annotated[Literal[tasks.NAMES], typer.Argument(help="The benchmark.")]  # type: ignore[valid-type]
+TaskName = Annotated[
+    str, typer.Argument(help=f"{', '.join(tasks.NAMES)}, or your own as file.py:Name.")
+]
 Ablations = Annotated[
     bool,
     typer.Option("--ablations", help="Also score initial only, no decision, and 1 to 3 rounds."),
@@ -42,24 +44,23 @@ def evaluate(
     from volcano_ray.report.source import recorded
     from volcano_ray.runs.folder import RunFolder
 
-    benchmark, judge = _benchmark(task, chosen)
-    betas = chosen.betas()
-    method = chosen.method(
-        sweeps=True, mode=benchmark.mode, max_new_tokens=benchmark.max_new_tokens
-    )
-    if len(betas) > 1 and ("rvd" not in str(method.mode) or method.alpha is not None or ablations):
-        raise InputError("several betas need an RVD mode, and neither --alpha nor --ablations")
-    if ablations and (
-        "volcano" not in str(method.mode) or method.rounds < 3 or method.decide == "none"
-    ):
-        raise InputError("--ablations needs a Volcano mode with three rounds and a decide rule")
+    name, benchmark, judge = _benchmark(task, chosen)
+    method, sweep = chosen.sweep(mode=benchmark.mode, max_new_tokens=benchmark.max_new_tokens)
+    assert method.mode
+    if ablations and (sweep or not answers.has_ablations(method.mode, method.options)):
+        raise InputError(
+            "--ablations needs a Volcano mode with three rounds and a decide rule, and no sweep"
+        )
     questions = benchmark.read(with_images=True)
     questions.check(images_given=bool(benchmark.sources.images))
     samples = questions.samples
     if judge:
         judge.check_prompts(samples)
-    if len(betas) > 1:
-        questions.samples = answers.with_betas(samples, betas)
+    if sweep:
+        questions.samples = answers.swept(samples, sweep)
+    origin = recorded(asdict(benchmark.sources))
+    if name not in tasks.NAMES:  # a report finds the photos without the task
+        origin["images"] = questions.roots[0]
 
     def score(outcomes: list[Outcome], folder: RunFolder) -> dict[str, Any]:
         grader = partial(judge.grade, samples, folder=folder.location) if judge else None
@@ -69,14 +70,14 @@ def evaluate(
 
     check = judge.check_endpoint if judge else None
     finished = run_batch(
-        task,
+        name,
         questions,
         chosen,
         method,
         out,
         replicas,
         pool,
-        origin=recorded(asdict(benchmark.sources)),
+        origin=origin,
         scorer=score,
         before_answering=check,
         keeps_judged=not judge,
@@ -105,8 +106,8 @@ def score(
     """Score anyone's answers."""
     from volcano_ray.eval.scoring.saved import score_saved
 
-    benchmark, judge = _benchmark(task, chosen)
-    summary = score_saved(task, benchmark, answers, grades, judge, ablations=ablations)
+    name, benchmark, judge = _benchmark(task, chosen)
+    summary = score_saved(name, benchmark, answers, grades, judge, ablations=ablations)
     if not json:
         scores.show_scores(summary, benchmark.shares)
     if "out" in summary:
@@ -118,6 +119,9 @@ def compare(
     runs: Annotated[
         list[str], typer.Argument(help="Run folders of `eval`; the first is the baseline.")
     ],
+    task: Annotated[
+        str | None, typer.Option(help="For runs of your own task: file.py:Name.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Say whether runs really differ, and at what cost."""
@@ -125,27 +129,26 @@ def compare(
 
     if len(runs) < 2:
         raise InputError("give at least two run folders")
-    compared = comparison.compare(runs)
+    compared = comparison.compare(runs, task)
     if json:
         printing.emit_json(compared)
     else:
-        scores.show_comparison(compared, tasks.task_class(compared["task"]).shares)
+        scores.show_comparison(compared, compared["shares"])
     scores.note_limits(compared)
 
 
-def _benchmark(name: str, chosen: Chosen) -> tuple[Task, Judge | None]:
+def _benchmark(spec: str, chosen: Chosen) -> tuple[str, Task, Judge | None]:
     from volcano_ray.eval.scoring.judge import Judge, JudgeSettings
     from volcano_ray.eval.scoring.task import Sources
 
-    benchmark = tasks.task_class(name)(Sources(**chosen.among(Sources)))
+    name, kind = tasks.load_task(spec)
+    benchmark = kind(Sources(**chosen.among(Sources)))
     judging = {
         k.removeprefix("judge_"): v for k, v in chosen.given.items() if k.startswith("judge_")
     }
     if judging and "model" not in judging:
         raise InputError("the judge needs --judge-model")
-    if not judging:
-        return benchmark, None
-    return benchmark, Judge(benchmark, JudgeSettings(**judging))
+    return name, benchmark, Judge(benchmark, JudgeSettings(**judging)) if judging else None
 
 
 def _say_how_to_score(name: str, benchmark: Task, out: str, ablations: bool) -> None:

@@ -8,6 +8,7 @@ import typer
 
 from volcano_ray.cli import benchmarks, building, printing, reports, serving, training
 from volcano_ray.cli.asking import History, read_chat
+from volcano_ray.cli.methods import TakesMode
 from volcano_ray.cli.options import (
     Chosen,
     Images,
@@ -57,7 +58,7 @@ def demo(chosen: Chosen, out: Out = None, replicas: Replicas = None, json: Json 
     conclude(finished, json, report_on=questions)
 
 
-@app.command()
+@app.command(cls=TakesMode)
 @with_flags("Model", "Method")
 def ask(
     chosen: Chosen,
@@ -69,12 +70,9 @@ def ask(
     """Answer one question and show its trace. Starts no Ray."""
     import asyncio
 
-    from volcano_ray.methods import check_runs_remotely
     from volcano_ray.replica import load_long_lived
 
     model, method = chosen.model(), chosen.method()
-    if model.endpoint and method.mode:
-        check_runs_remotely(method.mode)
     chat = read_chat(image, question, history)
     replica = load_long_lived(model)
     method = replica.defaults.fill(method)
@@ -88,7 +86,7 @@ def ask(
         printing.show_answer(answer.text, answer.trace)
 
 
-@app.command()
+@app.command(cls=TakesMode)
 @with_flags("Model", "Method")
 def run(
     chosen: Chosen,
@@ -133,11 +131,11 @@ def run(
     conclude(run_batch("run", source, chosen, method, out, replicas, pool, **more), json)
 
 
-app.command("eval")(benchmarks.evaluate)
+app.command("eval", cls=TakesMode)(benchmarks.evaluate)
 app.command()(benchmarks.score)
 app.command()(benchmarks.compare)
 app.command()(reports.report)
-app.command()(reports.explain)
-app.command()(serving.serve)
+app.command(cls=TakesMode)(reports.explain)
+app.command(cls=TakesMode)(serving.serve)
 app.add_typer(building.app, name="build")
 app.command()(training.train)

@@ -9,9 +9,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from volcano_ray.cli.methods import PREFIX, give_signature, keyword, option_flags
 from volcano_ray.core import settings
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.methods import BUILT_IN, OPTIONS
+from volcano_ray.methods.settings import MethodSettings, parse_options
 
 Command = Callable[..., None]
 Images = Annotated[str | None, typer.Option(help="Folder that image paths are relative to.")]
@@ -50,19 +53,17 @@ _MODEL_FLAGS: dict[str, tuple[Any, str]] = {
     "concurrency": (int, "Requests to --endpoint at once. Default: 16."),
 }
 _METHOD_FLAGS: dict[str, tuple[Any, str]] = {
-    "mode": (settings.Mode, "Default: the task's, or else chosen for the checkpoint."),
+    "mode": (
+        list[str],
+        f"{', '.join(BUILT_IN)}, OUTER+INNER, or your own as file.py:name. "
+        "Default: the task's, or else chosen for the checkpoint.",
+    ),
+    "set": (list[str], "NAME=VALUE: any option of the mode. May be repeated."),
     "max_new_tokens": (int, "For each stage. Default: 1024, or the task's."),
     "temperature": (float, "Default: 0, which is greedy."),
     "top_p": (float, "Default: 1."),
-    "seed": (int, "For sampling, decide's order and VCD's noise. Default: 0."),
+    "seed": (int, "For sampling, and for a method's own draws. Default: 0."),
     "system": (str, "System prompt. Default: the model's own."),
-    "beta": (str, "RVD: scales alpha. Default: 2. `eval` takes a list to sweep: 0,1,2,4,8."),
-    "alpha": (float, "RVD: a fixed weight from 0 to 1, in place of --beta."),
-    "max_rounds": (int, "Volcano: 0 gives the initial answer. Default: 3."),
-    "decide": (settings.DecideRule, "Volcano: when a revision wins. Default: the checkpoint's."),
-    "prompts": (Path, "Volcano: JSON file of other stage prompts."),
-    "noise_step": (int, "VCD: diffusion step, below 1000. Default: 500."),
-    "contrast": (float, "VCD: weight of the contrast. Default: 1."),
 }
 
 
@@ -143,21 +144,50 @@ class Chosen:
     def model(self) -> ModelSettings:
         return ModelSettings(**self.among(ModelSettings))
 
-    def method(self, *, sweeps: bool = False, **defaults: Any) -> MethodSettings:
-        given, betas = self.among(MethodSettings), self.betas()
-        if len(betas) > 1 and not sweeps:
-            raise InputError("only `eval` takes several betas")
-        if betas:
-            given["beta"] = betas[0]
-        return MethodSettings(**defaults | given)
+    def method(self, **defaults: Any) -> MethodSettings:
+        """Of several modes, the last counts."""
+        given: dict[str, Any] = defaults | self.among(MethodSettings) | {"options": self.options()}
+        if "mode" in self.given:
+            given["mode"] = self.given["mode"][-1]
+        method = MethodSettings(**given)
+        if method.mode:  # the flag of another built-in mode does no harm, but `--set` is exact
+            parse_options(self._set(), method.mode.parameters, method.mode)
+        return method
 
-    def betas(self) -> list[float]:
-        listed = self.given["beta"].split(",") if "beta" in self.given else []
-        try:
-            numbers = [float(each) for each in listed]
-        except ValueError as error:
-            raise InputError(f"--beta takes numbers, such as 2 or 0,2,8: {error}") from error
-        return [MethodSettings(beta=beta).beta for beta in dict.fromkeys(numbers)]
+    def options(self) -> dict[str, Any]:
+        flags = {k.removeprefix(PREFIX): v for k, v in self.given.items() if k.startswith(PREFIX)}
+        return flags | self._set()
+
+    def sweep(self, **defaults: Any) -> tuple[MethodSettings, list[dict[str, Any]]]:
+        """For `eval`, where one number may be a list. Gives the settings, and each value."""
+        mode = Chosen(self.among(MethodSettings)).method(**defaults).mode
+        assert mode
+        numbers = {name for name, each in (OPTIONS | mode.parameters).items() if each.is_number}
+        swept = [(k, v) for k, v in self.options().items() if k in numbers and "," in v]
+        if not swept:
+            return self.method(**defaults), []
+        (name, values), *others = swept
+        if others:
+            raise InputError(
+                f"only one option can be swept, not also {settings.flag(others[0][0])}"
+            )
+        every = [
+            Chosen(self.given | {"set": [*self.given.get("set", ()), f"{name}={value}"]}).method(
+                **defaults
+            )
+            for value in values.split(",")
+        ]
+        for other, parameter in mode.parameters.items():
+            if parameter.option.replaces == name and every[0].options.get(other) is not None:
+                raise InputError(f"{settings.flag(other)} replaces {name}, so that cannot be swept")
+        distinct = dict.fromkeys(each.options[name] for each in every)
+        return every[0], [{name: value} for value in distinct] if len(distinct) > 1 else []
+
+    def _set(self) -> dict[str, str]:
+        pairs = [each.partition("=") for each in self.given.get("set", ())]
+        if bare := next((name for name, sign, _ in pairs if not sign), None):
+            raise InputError(f"--set takes NAME=VALUE, not {bare!r}")
+        return {name.strip().replace("-", "_"): value for name, _, value in pairs}
 
     def among(self, kind: type) -> dict[str, Any]:
         return {f.name: self.given[f.name] for f in fields(kind) if f.name in self.given}
@@ -171,27 +201,22 @@ def _spelling(name: str) -> str:
 def with_flags(*panels: str) -> Callable[[Command], Command]:
     """Replaces a command's `chosen` parameter with those panels' flags."""
     added = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[
-                kind | None, typer.Option(_spelling(name), help=text, rich_help_panel=panel)
-            ],
-        )
+        keyword(name, kind, typer.Option(_spelling(name), help=text, rich_help_panel=panel))
         for panel in panels
         for name, (kind, text) in _PANELS[panel].items()
     ]
+    if "Method" in panels:
+        added += option_flags(BUILT_IN.values())
 
     def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "chosen"]
+
         @functools.wraps(command)
-        def wrapper(**arguments: Any) -> None:
-            given = {each.name: arguments.pop(each.name) for each in added}
+        def wrapper(**given: Any) -> None:
+            arguments = {each.name: given.pop(each.name) for each in own}
             command(chosen=Chosen({k: v for k, v in given.items() if v is not None}), **arguments)
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "chosen"]
-        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+        give_signature(wrapper, [*own, *added])
         return wrapper
 
     return decorate

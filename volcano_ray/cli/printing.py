@@ -10,7 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.core.trace import Trace, Vote, by_kind, initial_in, loop_in, weights_in
+from volcano_ray.methods.settings import MethodSettings
 
 output = Console(markup=False, emoji=False, highlight=False)
 notes = Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -56,20 +58,23 @@ def announce(model: ModelSettings, method: MethodSettings | None) -> None:
         note(f"Mode: {method.mode}")
 
 
-def show_answer(answer: str, trace: Mapping[str, Any]) -> None:
+def show_answer(answer: str, trace: Trace) -> None:
     steps = Table.grid(padding=(0, 2))
     steps.add_column(style="dim", no_wrap=True)
-    if any(trace.get("alpha", ())):
-        weighed = zip(trace["tokens"], trace["alpha"], strict=True)
+    if (weights := weights_in(trace)) and any(weights["alpha"]):
+        weighed = zip(weights["tokens"], weights["alpha"], strict=True)
         steps.add_row("alpha", plain(" ".join(f"{t.strip()}({a:.2f})" for t, a in weighed if t)))
-    if "rounds" in trace:
-        steps.add_row("initial", plain(trace["initial"]))
-        for number, each in enumerate(trace["rounds"], 1):
+    if (initial := initial_in(trace)) is not None:
+        steps.add_row("initial", plain(initial))
+    if loop := loop_in(trace):
+        for number, each in enumerate(loop["rounds"], 1):
             votes = "".join(f"{_vote(vote)}; " for vote in each["votes"])
             steps.add_row(f"critique {number}", plain(each["feedback"]))
             steps.add_row(f"revise {number}", plain(each["revision"]))
-            steps.add_row(f"decide {number}", plain(votes + _DECISIONS[each["decision"]]))
-        steps.add_row("stop", trace["stop"])
+            steps.add_row(f"decide {number}", plain(votes + _DECISIONS.get(each["decision"], "")))
+        steps.add_row("stop", plain(loop["stop"]))
+    for key, value in by_kind(trace)[1].items():
+        steps.add_row(plain(key), plain(json.dumps(value, ensure_ascii=False)))
     if steps.row_count:
         output.print(steps, "")
     output.print(plain(answer, "bold"), soft_wrap=True)
@@ -77,7 +82,7 @@ def show_answer(answer: str, trace: Mapping[str, Any]) -> None:
         note(f"Reached the token limit in: {', '.join(trace['truncated'])}.")
 
 
-def _vote(vote: Mapping[str, Any]) -> str:
+def _vote(vote: Vote) -> str:
     if (log_odds := vote.get("log_odds")) is not None:
         return f"log-odds of {log_odds:+.1f} for the revision as {vote['revision_is']}"
     return f"{vote.get('reply', vote['choice'])!r} with the revision as {vote['revision_is']}"

@@ -12,7 +12,8 @@ from rich import progress
 from volcano_ray.cli import printing
 from volcano_ray.cli.printing import note, notes
 from volcano_ray.core.errors import VolcanoError
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.methods.settings import MethodSettings
 
 _SECONDS_BETWEEN_LINES = 10
 

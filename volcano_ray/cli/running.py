@@ -8,7 +8,8 @@ import typer
 from volcano_ray.cli import printing
 from volcano_ray.cli.options import Chosen
 from volcano_ray.core.errors import InputError, VolcanoError
-from volcano_ray.core.settings import MethodSettings, ModelSettings, flag
+from volcano_ray.core.settings import ModelSettings, flag
+from volcano_ray.methods.settings import MethodSettings
 
 if TYPE_CHECKING:
     from volcano_ray.batch.run import Finished

@@ -11,6 +11,7 @@ import typer
 from volcano_ray.cli import printing
 from volcano_ray.cli.options import Chosen, with_flags
 from volcano_ray.core.errors import missing_extra
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.serve.settings import API_KEY_VARIABLE, ServeSettings
 
 
@@ -24,12 +25,14 @@ def serve(
         str | None, typer.Option(envvar=API_KEY_VARIABLE, help="Safer in the environment.")
     ] = None,
 ) -> None:
-    """Serve an OpenAI-compatible API and a chat page. The method flags are its defaults."""
+    """Serve an OpenAI-compatible API and a chat page. Each --mode adds a method of your own."""
     if not all(map(find_spec, ("fastapi", "uvicorn", "mmh3"))):
         raise missing_extra("serving", "serve")
+    from volcano_ray.serve.modes import Modes
     from volcano_ray.serve.running import serving
 
-    settings = chosen.model(), chosen.method(), ServeSettings(**chosen.among(ServeSettings))
+    modes = Modes(**chosen.among(MethodSettings), options=chosen.options())
+    settings = chosen.model(), modes, ServeSettings(**chosen.among(ServeSettings))
     printing.reserve_output()
     printing.note("Starting Ray Serve and loading the model.")
     with suppress(KeyboardInterrupt), serving(name, host, port, api_key, *settings) as service:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from volcano_ray.core.errors import InputError
 
@@ -18,18 +18,23 @@ Finish = Literal["stop", "length"]
 
 
 class Distortion(Protocol):
-    """Changes normalised pixels. Its `repr` joins the image's cache key: use a frozen dataclass."""
+    """Changes normalised pixels. Equal frozen dataclasses share one pass of the vision tower."""
 
     def __call__(self, pixels: ndarray) -> ndarray: ...
 
 
 class Blend(Protocol):
-    """Merges the logits of a request's contexts. Equal blends are run as one batch."""
+    """Merges the logits of a request's contexts.
 
-    def __call__(self, logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Maps float32 [contexts, batch, vocabulary] to [batch, vocabulary] and a note per row.
+    Equal blends are run as one batch. A closure or a mutable object has its row to itself, and so
+    may keep state.
+    """
 
-        `steps` has the number of tokens that each row has made so far.
+    def __call__(self, logits: Tensor, steps: Tensor) -> Tensor | tuple[Tensor, Tensor | None]:
+        """Maps float32 [contexts, batch, vocabulary] to [batch, vocabulary], and perhaps notes.
+
+        `steps` has the number of tokens that each row has made so far. A note is one number for a
+        row, which its `Token` gets. `logits` must not be changed in place.
         """
 
 
@@ -127,6 +132,18 @@ class Request:
     with_tokens: bool = True  # in the completion; `logprobs` gives them in any case
     continuations: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if not self.contexts or (len(self.contexts) > 1 and self.blend is None):
+            raise InputError("a request needs one context, or several and a blend")
+        if self.sampling.max_new_tokens < 1:
+            raise InputError("max_new_tokens must be at least 1")
+        if not all(self.continuations):
+            raise InputError("a continuation to score cannot be empty")
+
+    def follows(self, chat: Conversation) -> bool:
+        """Whether it is a plain request that differs from `chat` only in its last question."""
+        return self.blend is None and self.contexts[0] == chat.asking(self.contexts[0].question)
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -144,10 +161,16 @@ class Generator(Protocol):
 
 
 @dataclass(frozen=True)
-class Answer:
+class Answer[Trace]:
+    """What a method returns. Its trace is saved as JSON.
+
+    `follow_up` is the Generator that a method which revises this answer gets as its model.
+    """
+
     text: str
-    trace: dict[str, Any]
+    trace: Trace = field(default_factory=dict)  # type: ignore[assignment]
     completion: Completion | None = field(default=None, compare=False, repr=False)  # of `text`
+    follow_up: Generator | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 def before_stop(text: str, stops: Iterable[str]) -> str:

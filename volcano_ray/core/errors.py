@@ -13,6 +13,10 @@ class SampleError(VolcanoError):
     """One question cannot be answered. In a batch it fails that row alone."""
 
 
+class MethodError(SampleError):
+    """A user's method raised an exception. The message has the user's lines of its traceback."""
+
+
 class EmptyReply(SampleError):
     """An endpoint said nothing, as it does when it refuses."""
 

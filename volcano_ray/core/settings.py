@@ -1,20 +1,16 @@
-"""What the user chooses: the model to load, and the method to answer with."""
+"""Which model to load and how, and the checks that other settings share."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 from urllib.parse import urlsplit
 
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.stage_prompts import StagePrompts
 
-Mode = Literal["direct", "volcano", "rvd", "volcano+rvd", "vcd", "anchor", "volcano+anchor"]
-DecideRule = Literal["random-order", "scored", "both-orders", "none"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Device = Literal["auto", "cpu", "cuda"]
 Template = Literal["vicuna_v1", "llava_v1", "llava_v0"]
@@ -79,55 +75,9 @@ class ModelSettings:
                 raise InputError(f"{flag(name)} is for local models and has no use with --endpoint")
 
 
-@dataclass(frozen=True, kw_only=True)
-class MethodSettings:
-    """With no `mode` or `decide`, the checkpoint chooses: see `models.identity.Defaults`."""
-
-    mode: Mode | None = None
-    max_new_tokens: int = 1024
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int = 0
-    system: str | None = None
-    beta: float = 2.0
-    alpha: float | None = None
-    max_rounds: int | None = None
-    decide: DecideRule | None = None
-    prompts: StagePrompts = field(default_factory=StagePrompts)
-    noise_step: int = 500
-    contrast: float = 1.0
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.prompts, StagePrompts):  # a file's path, as the flag takes
-            object.__setattr__(self, "prompts", StagePrompts.read(Path(self.prompts)))
-        _check_choice("mode", self.mode, Mode)
-        _check_choice("decide", self.decide, DecideRule)
-        check_range("max_new_tokens", self.max_new_tokens, 1)
-        check_range("temperature", self.temperature, 0)
-        check_range("top_p", self.top_p, 0, 1)
-        check_range("beta", self.beta, 0)
-        check_range("alpha", self.alpha, 0, 1)
-        check_range("max_rounds", self.max_rounds, 0)
-        check_range("noise_step", self.noise_step, 0, 999)
-        check_range("contrast", self.contrast, 0)
-
-    @property
-    def rounds(self) -> int:
-        """The paper's limits: three rounds, or one in its ablation with no decision."""
-        if self.max_rounds is not None:
-            return self.max_rounds
-        return 1 if self.decide == "none" else 3
-
-
-def split_settings(given: Mapping[str, Any], *kinds: type) -> list[Any]:
-    """One object of each dataclass, from the keywords of them all."""
-    names = [{each.name for each in fields(kind)} for kind in kinds]
-    if unknown := set(given).difference(*names):
-        raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")
-    return [
-        kind(**{name: given[name] for name in own & set(given)})
-        for kind, own in zip(kinds, names, strict=True)
-    ]
+def take[Settings](kind: type[Settings], given: dict[str, Any]) -> Settings:
+    """Makes the dataclass from its keywords, which are removed from `given`."""
+    return kind(**{f.name: given.pop(f.name) for f in fields(kind) if f.name in given})  # type: ignore[arg-type]
 
 
 def home_folder() -> Path:
@@ -147,4 +97,5 @@ def _check_choice(name: str, value: str | None, choices: Any) -> None:
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
     if value is not None and not (math.isfinite(value) and low <= value <= high):
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        bounds = "a finite number" if (low, high) == (-math.inf, math.inf) else bounds
         raise InputError(f"{flag(name)} must be {bounds}, not {value}")

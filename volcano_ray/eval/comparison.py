@@ -8,18 +8,22 @@ from volcano_ray.core.errors import InputError
 from volcano_ray.data.tables import read_rows
 from volcano_ray.eval.scoring.evaluation import paired
 from volcano_ray.eval.scoring.statistics import Unit
-from volcano_ray.eval.tasks import task_class
+from volcano_ray.eval.tasks import NAMES, load_task
 from volcano_ray.runs.folder import SCORES_FILE, SUMMARY_FORMAT, RunFolder
 
 
-def compare(locations: Sequence[str]) -> dict[str, Any]:
-    """Each later run against the first."""
+def compare(locations: Sequence[str], own_task: str | None = None) -> dict[str, Any]:
+    """Each later run against the first. A user's task must be named: a folder imports none."""
     (first, before), *later = (_load(storage.absolute(location)) for location in locations)
+    if not own_task and first["task"] not in NAMES:
+        raise InputError(
+            f"{first['task']} is not a built-in task: name it with --task file.py:Name"
+        )
+    name, task = load_task(own_task or first["task"])
     comparisons = []
     for summary, after in later:
-        if summary["task"] != first["task"]:
-            raise InputError(f"{summary['out']} is a run of {summary['task']}, not {first['task']}")
-        task = task_class(first["task"])
+        if other := next((each for each in (summary, first) if each["task"] != name), None):
+            raise InputError(f"{other['out']} is a run of {other['task']}, not {name}")
         found = paired(task.metrics, before, after, task.shares)
         if not found["compared"]:
             raise InputError(f"{summary['out']} and {first['out']} have no scored sample in common")
@@ -35,6 +39,7 @@ def compare(locations: Sequence[str]) -> dict[str, Any]:
     return {
         "format": SUMMARY_FORMAT,
         "task": first["task"],
+        "shares": task.shares,
         "baseline": _described(first),
         "runs": comparisons,
     }

@@ -1,38 +1,63 @@
-"""The ways to answer a question: short async functions over a Generator."""
+"""The built-in methods, and how a name becomes a mode. No other module lists them."""
 
-from collections.abc import Awaitable, Callable
+from __future__ import annotations
 
-from volcano_ray.core.chat import Answer, Conversation, Generator
+import re
+from collections.abc import Callable, Collection, Mapping
+
+from volcano_ray.core import plugins
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.settings import MethodSettings, Mode
-from volcano_ray.methods.anchor import anchor
-from volcano_ray.methods.direct import direct
-from volcano_ray.methods.rvd import rvd
-from volcano_ray.methods.vcd import vcd
-from volcano_ray.methods.volcano import volcano, volcano_with_anchor, volcano_with_rvd
+from volcano_ray.core.method import Method, MethodFunction, Mode
+from volcano_ray.methods import anchor, direct, rvd, vcd, volcano
 
-Method = Callable[[Generator, Conversation, MethodSettings], Awaitable[Answer]]
-
-METHODS: dict[Mode, Method] = {
-    "direct": direct,
-    "volcano": volcano,
-    "rvd": rvd,
-    "volcano+rvd": volcano_with_rvd,
-    "vcd": vcd,
-    "anchor": anchor,
-    "volcano+anchor": volcano_with_anchor,
+BUILT_IN = {
+    each.__name__: Method(each)
+    for each in (direct.direct, volcano.volcano, rvd.rvd, vcd.vcd, anchor.anchor)
 }
-
-# A run records its mode's version. Raise it when the same settings could give another answer.
-VERSIONS: dict[Mode, int] = dict.fromkeys(METHODS, 1) | {"volcano": 2, "volcano+rvd": 2}
-
-# Their answer is their one generation. Any other method may read its own text before it answers.
-SINGLE_PASS: tuple[Mode, ...] = ("direct", "rvd", "vcd", "anchor")
+OPTIONS = {name: p for each in BUILT_IN.values() for name, p in each.parameters.items()}
+PLAIN = "direct"
+_TERM = re.compile(r"([\w-]*|.+?:[\w.]+|.+)\+", re.DOTALL)  # a path may hold a +
 
 
-def check_runs_remotely(mode: Mode) -> None:
-    if mode not in ("direct", "volcano"):
-        raise InputError(
-            f"--mode {mode} blends logits, which an --endpoint does not give. "
-            "Use direct or volcano, or a local model."
-        )
+def load_mode(given: str | MethodFunction) -> Mode:
+    """May import code, so `given` must come from whoever started the program."""
+    if isinstance(given, str):
+        return _compose(given, _load)
+    return _compose("it", lambda _: _named(given))
+
+
+def known_mode(name: str, methods: Mapping[str, Method] = BUILT_IN) -> Mode:
+    """For a name from a request or a run folder. It imports nothing."""
+
+    def find(term: str) -> Method:
+        if term not in methods:
+            raise InputError(f"there is no method {term[:100]!r}: use one of {', '.join(methods)}")
+        return methods[term]
+
+    return _compose(name, find)
+
+
+def default_mode(*, is_trained: bool, is_remote: bool, options: Collection[str]) -> Mode:
+    """What suits a checkpoint: a default must not make its answers worse."""
+    inner = "rvd" if BUILT_IN["rvd"].parameters.keys() & options else "anchor"
+    return known_mode(PLAIN if is_remote else f"volcano+{inner}" if is_trained else inner)
+
+
+def _compose(text: str, find: Callable[[str], Method]) -> Mode:
+    methods = tuple(map(find, _TERM.findall(f"{text}+")))
+    first_answer = (BUILT_IN[PLAIN],) if methods[-1].revises else ()
+    return Mode("+".join(each.name for each in methods), methods + first_answer)
+
+
+def _load(term: str) -> Method:
+    if term in BUILT_IN:
+        return BUILT_IN[term]
+    return _named(plugins.load(term, "method", BUILT_IN), None if ":" in term else term)
+
+
+def _named(function: MethodFunction, name: str | None = None) -> Method:
+    """A user's copy of a built-in method must not pass for it."""
+    loaded = Method(function, name)
+    if loaded.name in BUILT_IN and not loaded.is_built_in:
+        loaded.name += "-plugin"
+    return loaded

@@ -6,9 +6,17 @@ import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from volcano_ray.core.chat import Answer, Completion, Conversation, Generator, Request, Turn
-from volcano_ray.core.settings import MethodSettings
-from volcano_ray.methods.direct import request, weights_trace
+from volcano_ray.core.chat import (
+    Answer,
+    Completion,
+    Conversation,
+    Generator,
+    Request,
+    Sampling,
+    Turn,
+)
+from volcano_ray.core.method import method
+from volcano_ray.core.trace import Weights, weights_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -63,20 +71,23 @@ def mix(logits: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Anchored:
-    """A Generator for questions that follow the history of `chat`."""
+    """A Generator that anchors the questions which follow the history of `chat`."""
 
     model: Generator
     chat: Conversation
 
     async def generate(self, request: Request) -> Completion:
-        (full,) = request.contexts
+        full = request.contexts[0]
         residual = without_claims(self.chat).asking(full.question)
-        if full.images and residual != full:
+        if full.images and residual != full and request.follows(self.chat):
             contexts = full, residual, residual.with_images(lambda _: None)
             request = replace(request, contexts=contexts, blend=mix, with_tokens=True)
         return await self.model.generate(request)
 
 
-async def anchor(model: Generator, chat: Conversation, settings: MethodSettings) -> Answer:
-    completion = await Anchored(model, chat).generate(request(settings, chat))
-    return Answer(completion.text, weights_trace(completion))
+@method(needs_logits=True, streams=True)
+async def anchor(model: Generator, chat: Conversation, sampling: Sampling) -> Answer[Weights]:
+    """Undoes the model's own false claims in a conversation, and remembers the rest."""
+    anchored = Anchored(model, chat)
+    completion = await anchored.generate(Request((chat,), sampling, with_tokens=False))
+    return Answer(completion.text, weights_of(completion), follow_up=anchored)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated
 
-from volcano_ray.core.chat import Answer, Conversation, Generator
-from volcano_ray.core.settings import MethodSettings
-from volcano_ray.methods.direct import request, weights_trace
+from volcano_ray.core.chat import Answer, Completion, Conversation, Generator, Request, Sampling
+from volcano_ray.core.method import method
+from volcano_ray.core.options import Option
+from volcano_ray.core.trace import Weights, weights_of
+from volcano_ray.methods.anchor import without_claims
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,14 +44,39 @@ class FixedBlend:
         return full.lerp(residual, self.alpha), full.new_full((len(full),), self.alpha)
 
 
-async def rvd(model: Generator, chat: Conversation, settings: MethodSettings) -> Answer:
+@dataclass(frozen=True)
+class _UsersSide:
+    """A Generator for a revising method's stages, which see only the user's side of `chat`."""
+
+    model: Generator
+    chat: Conversation
+
+    async def generate(self, request: Request) -> Completion:
+        if request.follows(self.chat):
+            asked = without_claims(self.chat).asking(request.contexts[0].question)
+            request = replace(request, contexts=(asked,))
+        return await self.model.generate(request)
+
+
+@method(needs_logits=True, streams=True)
+async def rvd(
+    model: Generator,
+    chat: Conversation,
+    sampling: Sampling,
+    *,
+    beta: Annotated[float, Option("Scales the image's weight.", 0, high_online=1000)] = 2.0,
+    alpha: Annotated[
+        float | None, Option("A fixed weight from 0 to 1, in place of beta.", 0, 1, replaces="beta")
+    ] = None,
+) -> Answer[Weights]:
+    """Weighs the whole history against the image at every token. It forgets what it was told."""
     residual = chat.without_history()
     if residual == chat:
-        asked = request(settings, chat)
-    elif settings.alpha is not None:
-        asked = request(settings, chat, residual, blend=FixedBlend(settings.alpha))
+        asked = Request((chat,), sampling, with_tokens=False)
+    elif alpha is not None:
+        asked = Request((chat, residual), sampling, FixedBlend(alpha))
     else:
         blind = residual.with_images(lambda _: None)
-        asked = request(settings, chat, residual, blind, blend=AdaptiveBlend(settings.beta))
+        asked = Request((chat, residual, blind), sampling, AdaptiveBlend(beta))
     completion = await model.generate(asked)
-    return Answer(completion.text, weights_trace(completion))
+    return Answer(completion.text, weights_of(completion), follow_up=_UsersSide(model, chat))

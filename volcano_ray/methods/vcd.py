@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
 
-from volcano_ray.core.chat import Answer, Conversation, Generator, Image
-from volcano_ray.core.settings import MethodSettings
-from volcano_ray.methods.direct import request
+from volcano_ray.core.chat import Answer, Conversation, Generator, Image, Request, Sampling
+from volcano_ray.core.method import method
+from volcano_ray.core.options import Option
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -42,11 +42,21 @@ class Contrast:
         return contrasted.masked_fill(implausible, -math.inf), None
 
 
-async def vcd(model: Generator, chat: Conversation, settings: MethodSettings) -> Answer:
+@method(needs_logits=True, streams=True)
+async def vcd(
+    model: Generator,
+    chat: Conversation,
+    sampling: Sampling,
+    *,
+    noise_step: Annotated[int, Option("The step of forward diffusion, below 1000.", 0, 999)] = 500,
+    contrast: Annotated[float, Option("The weight of the contrast.", 0, high_online=1000)] = 1.0,
+) -> Answer[Any]:
+    """Contrasts the image with a noisy copy. It is the usual baseline."""
+
     def blur(image: Image) -> Image:
         # Seeded by the image alone, so that its questions share one noisy copy.
-        seed = (settings.seed % 2**64, int(image.digest[:16], 16))
-        return replace(image, distortion=DiffusionNoise(settings.noise_step, seed))
+        seed = (sampling.seed % 2**64, int(image.digest[:16], 16))
+        return replace(image, distortion=DiffusionNoise(noise_step, seed))
 
-    asked = request(settings, chat, chat.with_images(blur), blend=Contrast(settings.contrast))
-    return Answer((await model.generate(asked)).text, {})
+    asked = Request((chat, chat.with_images(blur)), sampling, Contrast(contrast))
+    return Answer((await model.generate(asked)).text)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import PIL.Image
 
-from volcano_ray.core.chat import Conversation
+from volcano_ray.core.chat import Completion, Conversation, Request
 from volcano_ray.core.errors import InputError, SampleError
 from volcano_ray.core.extraction import words
 from volcano_ray.core.images import decode, load_image
-from volcano_ray.core.settings import MethodSettings, ModelSettings, split_settings
-from volcano_ray.core.stage_prompts import StagePrompts
-from volcano_ray.methods.anchor import without_claims
+from volcano_ray.core.settings import ModelSettings, take
+from volcano_ray.core.trace import Trace, loop_in, weights_in
+from volcano_ray.methods import known_mode, running
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.replica import Replica, load_long_lived
 from volcano_ray.report.attention import Attention, attention_of
 from volcano_ray.report.source import SavedRun, sample_of
@@ -27,7 +28,7 @@ _SALIENT_TOKENS = 3
 _SMALL_WORDS = {"a", "an", "and", "are", "in", "is", "of", "the"}  # their maps explain little
 _OF_ONE_MODEL = "revision endpoint model_base vision_tower template aspect tiles".split()
 SATURATION = 0.995  # the quantile at which colours end
-Trace = Mapping[str, Any]
+_NEEDS_FEEDBACK = "`explain` needs the feedback of a Volcano mode, with at least one round"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +67,8 @@ def explain_case(
     replica: Replica, chat: Conversation, method: MethodSettings, chosen: Sequence[str]
 ) -> Explanation:
     """`chosen` are words whose maps are shown, in place of the most attentive tokens'."""
-    if "volcano" not in str(method.mode) or not method.rounds:
-        raise InputError("`explain` needs the feedback of a Volcano mode, with at least one round")
+    if not method.mode or "rounds" not in method.mode.trace_keys:
+        raise InputError(_NEEDS_FEEDBACK)
     answer = asyncio.run(replica.answer(chat, method))
     both = asyncio.run(_attentions(replica, chat, method, answer.trace))
     panels = [
@@ -101,27 +102,26 @@ def explain_run(
     rows = [
         row
         for row in traced
-        if row["trace"].get("rounds") and row["trace"]["rounds"][0]["decision"] == "accepted"
+        if (loop := loop_in(row["trace"]))
+        and [r["decision"] for r in loop["rounds"][:1]] == ["accepted"]
     ][:limit]
     if not rows:
         raise InputError(f"no revision was accepted in {run.folder.location}")
-    settings = run.summary["settings"] | {
-        "prompts": StagePrompts(**run.summary["settings"]["prompts"])
-    }
+    settings = run.summary["settings"] | {"mode": known_mode(run.summary["settings"]["mode"])}
     if "model" in changes:
         settings = {key: value for key, value in settings.items() if key not in _OF_ONE_MODEL}
-    model, method = split_settings(settings | dict(changes), ModelSettings, MethodSettings)
+    settings |= changes
+    model, method = take(ModelSettings, settings), MethodSettings(**settings)
     questions, replica = run.questions(source), local_replica(model)
     samples = {str(sample.id): sample for sample in questions.samples}
     version = (run.folder.manifest() or {}).get("method_version", 1)
-    loops_in = Conversation.without_history if version == 1 else without_claims
     cases: list[list[Panel]] = []
     problem = "their questions are no longer in the data"
     for done, row in enumerate(sorted(rows, key=lambda row: str(row.get("image"))), 1):
         try:
             if sample := sample_of(row, samples):
                 chat = sample.with_images(questions.locate).conversation(load_image)
-                both = asyncio.run(_attentions(replica, chat, method, row["trace"], loops_in))
+                both = asyncio.run(_attentions(replica, chat, method, row["trace"], version))
                 cases.append(_panels(both))
         except SampleError as error:
             problem = str(error)
@@ -151,20 +151,31 @@ def local_replica(model: ModelSettings) -> Replica:
     return load_long_lived(model)
 
 
+class _Replay:
+    """A Generator that gives a saved initial answer again, to learn what the critique was asked."""
+
+    def __init__(self, initial: str) -> None:
+        self._initial = initial
+        self.asked: dict[str, Conversation] = {}  # the first context of each stage
+
+    async def generate(self, request: Request) -> Completion:
+        self.asked.setdefault(request.stage, request.contexts[0])
+        return Completion(self._initial, "stop", 0, 0)  # as a revision, it ends the loop
+
+
 async def _attentions(
-    replica: Replica,
-    chat: Conversation,
-    method: MethodSettings,
-    trace: Trace,
-    rvd_loops_in: Callable[[Conversation], Conversation] = without_claims,
+    replica: Replica, chat: Conversation, method: MethodSettings, trace: Trace, version: int = 0
 ) -> list[Attention]:
-    engine = cast("Engine", replica.generator)
-    chat = replace(chat, system=method.system if chat.system is None else chat.system)
-    looping = rvd_loops_in(chat) if "rvd" in trace["mode"] else chat
-    critique = method.prompts.critique.format(question=chat.question, best=trace["initial"])
+    engine, loop = cast("Engine", replica.generator), loop_in(trace)
+    if not loop or not loop["rounds"]:
+        raise InputError(_NEEDS_FEEDBACK)
+    await running.answer(replay := _Replay(trace["initial"]), chat, method)
+    critique = replay.asked["critique"]
+    if version == 1 and weights_in(trace):  # then, a loop after a blend saw no history
+        critique = critique.without_history()
     return [
-        await attention_of(engine, chat, trace["initial"]),
-        await attention_of(engine, looping.asking(critique), trace["rounds"][0]["feedback"]),
+        await attention_of(engine, replay.asked["answer"], trace["initial"]),
+        await attention_of(engine, critique, loop["rounds"][0]["feedback"]),
     ]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from volcano_ray.core import pages
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.sample import ImageSource, Sample
+from volcano_ray.core.trace import by_kind
 from volcano_ray.data.questions import Questions
 from volcano_ray.eval import tasks
 from volcano_ray.report.photos import thumbnails
@@ -50,7 +51,8 @@ def write_report(
             mark = marked.get((id, variant), {})
             case["groups"] = case.get("groups") or mark.get("groups", [])
             case["answers"][columns.index(column)] = {
-                **{key: row[key] for key in ("answer", "error", "trace") if row[key] is not None},
+                **{key: row[key] for key in ("answer", "error") if row[key] is not None},
+                **dict(zip(("trace", "own"), by_kind(row["trace"] or {}), strict=True)),
                 **{key: mark[key] for key in ("right", "reason") if mark.get(key)},
             }
             cases[key] = case
@@ -58,7 +60,9 @@ def write_report(
         "runs": described,
         "columns": columns,
         "published": published,
-        "shares": tasks.task_class(task).shares if task in tasks.NAMES else ["accuracy"],
+        "shares": tasks.task_class(task).shares
+        if task in tasks.NAMES
+        else runs[0].summary.get("shares", ["accuracy"]),
         "cases": list(cases.values()),
     }
     small = thumbnails(list(photos), questions.locate)

@@ -11,6 +11,7 @@ from volcano_ray.data.tables import read_rows
 from volcano_ray.data.user_input import UserInput
 from volcano_ray.eval import tasks
 from volcano_ray.eval.scoring.answers import plain_id
+from volcano_ray.eval.scoring.task import Sources
 from volcano_ray.runs.folder import RunFolder
 
 _PATHS = ("data", "images", "labels", "annotations", "synonyms")
@@ -56,8 +57,9 @@ class SavedRun:
         if task == "run":
             data = source.pop("data")
             return Questions.of(UserInput(*[data] if isinstance(data, str) else data, **source))
-        from volcano_ray.eval.scoring.task import Sources
-
+        if task not in tasks.NAMES:  # a user's own, whose code a run folder must not import
+            answers = f"{self.folder.location}/answers.jsonl"
+            return Questions.of(UserInput(answers, images=source.get("images")))
         return tasks.task_class(task)(Sources(**source)).read(with_images=True)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from volcano_ray.core.errors import VolcanoError
 from volcano_ray.core.sample import Outcome
+from volcano_ray.core.trace import loop_in
 from volcano_ray.runs.failures import Failures
 from volcano_ray.runs.folder import RunFolder, json_line
 from volcano_ray.runs.index import Index
@@ -33,9 +34,9 @@ class Tally:
         self._truncated += bool(trace["truncated"])
         for name, amount in trace["usage"].items():
             self._usage[name] += amount
-        if "rounds" in trace:
-            self._revised += any(each["decision"] == "accepted" for each in trace["rounds"])
-            self._stops[trace["stop"]] += 1
+        if loop := loop_in(trace):
+            self._revised += any(each["decision"] == "accepted" for each in loop["rounds"])
+            self._stops[loop["stop"]] += 1
 
     def summary(self) -> dict[str, Any]:
         loop = {"revised": self._revised, "stops": dict(self._stops)}

@@ -6,14 +6,16 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from importlib.util import decode_source
 from pathlib import PurePath
 from typing import Any
 
 from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.settings import MethodSettings, ModelSettings, flag, home_folder
+from volcano_ray.core.method import Method
+from volcano_ray.core.settings import ModelSettings, flag, home_folder
 from volcano_ray.data.chunks import Chunk, Source
-from volcano_ray.methods import VERSIONS
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.models.loading.repository import Repository
 from volcano_ray.runs.folder import RunFolder
 
@@ -40,10 +42,22 @@ def describe(
     root = source.roots[0]
     is_distant = root and not os.path.isdir(root)
     is_used = is_distant and any(path.startswith(root) for _, path in head.paths(source.roots))
-    chosen = asdict(method) | {"decide": method.decide or "random-order"}  # None has no loop
-    return identify(task, model, chosen) | {
+    assert method.mode
+    sources = {each.name: _source(each) for each in method.mode.methods if not each.is_built_in}
+    return identify(task, model, method.recorded()) | {
         "images": root if is_used else None,
-        "method_version": VERSIONS[method.mode or "direct"],
+        "method_version": method.mode.version,
+        "method_sources": sources,
+    }
+
+
+def _source(method: Method) -> dict[str, Any]:
+    """Its own module is kept whole. Those that it imports may hold keys, and only count."""
+    own = next((file for file in method.sources if file.module == method.function.__module__), None)
+    texts = sorted(decode_source(file.content) for file in method.sources)
+    return {
+        "sha256": hashlib.sha256(ascii((method.function.__qualname__, texts)).encode()).hexdigest(),
+        "source": own and decode_source(own.content),
     }
 
 
@@ -86,11 +100,12 @@ def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str
     then, now = _comparable(saved), _comparable(wanted)
     if (used := saved.get("dtypes")) and [now["dtype"]] in (["auto"], used):
         del now["dtype"]  # the run goes on in the one that it began in
-    return [
-        f"{'the task' if key == 'task' else flag(key)} was {then[key]!r} and is now {now[key]!r}"
-        for key in now
-        if key in then and then[key] != now[key]
-    ]
+    changed = (key for key in now if key in then and then[key] != now[key])
+    return [f"{_called(key)} was {then[key]!r} and is now {now[key]!r}" for key in changed]
+
+
+def _called(key: str) -> str:
+    return "the task" if key == "task" else key if " " in key else flag(key)
 
 
 def _comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,4 +116,6 @@ def _comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
         settings[key] = f"{name} at revision {revision[:12]}"
     if images := manifest.get("images"):
         settings["images"] = images
-    return {"task": manifest["task"], **settings}
+    for name, source in manifest.get("method_sources", {}).items():
+        settings[f"the source of {name}"] = source["sha256"][:12]
+    return settings | {"task": manifest["task"]}

@@ -1,8 +1,6 @@
 """A run's record of the input that it has read: where each chunk lies, and each row's digest."""
 
-import base64
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ import pyarrow as pa
 from volcano_ray.core import storage
 from volcano_ray.core.errors import VolcanoError
 from volcano_ray.core.sample import Sample, carried_name
+from volcano_ray.core.trace import jsonable
 from volcano_ray.data.chunks import Chunk, Position
 from volcano_ray.runs.folder import RunFolder, json_line, utf8
 from volcano_ray.runs.parquet_files import from_parquet, to_parquet
@@ -114,20 +113,4 @@ def _position(saved: Sequence[Any]) -> Position:
 def _carried(sample: Sample) -> bytes:
     """The start of its line in answers.jsonl."""
     columns = {carried_name(name, sample.columns): cell for name, cell in sample.columns.items()}
-    return json_line({"id": sample.id, **_plain(columns)})
-
-
-def _plain(value: Any) -> Any:
-    """A carried cell as JSON can hold it."""
-    match value:
-        case float() if not math.isfinite(value):
-            return None
-        case None | bool() | int() | float() | str():
-            return value
-        case bytes():
-            return base64.b64encode(value).decode()
-        case Mapping():
-            return {str(key): _plain(each) for key, each in value.items()}
-        case list() | tuple():
-            return [_plain(each) for each in value]
-    return str(value)
+    return json_line({"id": sample.id, **jsonable(columns)})

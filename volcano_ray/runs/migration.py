@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 
 from volcano_ray.core import storage
 from volcano_ray.core.extraction import read_letter
-from volcano_ray.core.settings import MethodSettings
 from volcano_ray.data.chunks import DIGEST_LENGTH, Chunk, Source, row_digest
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.runs.changes import InputChanged, same_chunks
 from volcano_ray.runs.folder import MANIFEST, RunFolder
 from volcano_ray.runs.identity import differences
@@ -94,8 +94,10 @@ def with_earlier_defaults(method: MethodSettings, folder: RunFolder) -> MethodSe
     if not (OldRun(folder, saved).is_begun if saved.get("format") == 1 else "upgraded" in saved):
         return method
     mode = saved["settings"]["mode"]
+    if method.mode and not method.mode.is_built_in:
+        return method
     mode = method.mode or (mode if mode in ("rvd", "volcano+rvd") else None)
-    return replace(method, mode=mode, decide=method.decide or "random-order")
+    return replace(method, mode=mode, options={"decide": "random-order", **method.options})
 
 
 def _part(table: pa.Table) -> pa.Table:
@@ -117,12 +119,12 @@ def _mark(source: Source, head: Chunk) -> str:
 def earlier_location(
     location: str, manifest: Mapping[str, Any], source: Source, head: Chunk
 ) -> str:
-    """Format 1 named a default folder after every row, and a large input's are not read first."""
+    """Format 1 gave a default folder another name, after every row and every method's options."""
     path = Path(location)
     for folder in () if path.exists() else path.parent.glob(f"{path.name.rpartition('-')[0]}-*"):
         with suppress(OSError, ValueError, KeyError, InputChanged):
             saved = json.loads((folder / MANIFEST).read_bytes())
-            if not differences(saved, manifest):
+            if not differences(saved, manifest) and saved.get("images") == manifest["images"]:
                 if saved.get("upgraded") != _mark(source, head):
                     deque(_same_chunks(saved["rows"], source, head), maxlen=0)
                 return str(folder)

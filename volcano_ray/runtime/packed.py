@@ -2,7 +2,8 @@
 
 import logging
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -63,6 +64,29 @@ class _Stream:
 
     def __call__(self, _: pa.Table) -> Iterator[pa.Table]:
         yield from map(packed, self._make())
+
+
+class PackedWorker(ABC):
+    """A Ray Data actor that maps packed values. A VolcanoError is packed in place of a result."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._fault: VolcanoError | None = None
+        try:
+            self.start(*arguments)
+        except VolcanoError as error:
+            self._fault = error
+
+    start: Callable[..., None]  # takes the actor's arguments
+
+    @abstractmethod
+    async def handle(self, value: Any, pickled: bytes) -> object: ...
+
+    async def __call__(self, table: pa.Table) -> AsyncIterator[pa.Table]:
+        for pickled in table["packed"].to_pylist():
+            try:
+                yield packed(self._fault or await self.handle(pickle.loads(pickled), pickled))
+            except VolcanoError as error:
+                yield packed(error)
 
 
 def forget_old_blocks(dataset: Dataset) -> None:

@@ -5,9 +5,9 @@ from math import ceil
 from typing import TYPE_CHECKING
 
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.settings import MethodSettings, ModelSettings
-from volcano_ray.methods import check_runs_remotely
-from volcano_ray.models.loading.identity import Defaults, pin
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.methods.settings import MethodSettings
+from volcano_ray.models.loading.identity import pin
 from volcano_ray.runtime.grouping import BlockSize
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.ledger import Ledger
@@ -34,7 +34,6 @@ _GROW_ABOVE, _SHRINK_BELOW = 0.6, 0.25
 @dataclass(frozen=True, kw_only=True)
 class Pool:
     model: ModelSettings
-    method: MethodSettings
     least: int
     most: int
     cpus: int
@@ -80,6 +79,7 @@ class Pool:
         self,
         blocks: Dataset,
         worker: type,
+        method: MethodSettings,
         paths: SharedPaths,
         *arguments: object,
         ledger: Ledger | None = None,
@@ -91,7 +91,7 @@ class Pool:
             paths.check_on_nodes(with_gpu=self.gpus > 0)
         config = WorkerConfig(
             model=self.model,
-            method=self.method,
+            method=method,
             keys=Keys.of(self.model),
             paths=paths,
             ledger=ledger or Ledger(),
@@ -119,11 +119,10 @@ class Pool:
         return answered
 
 
-def served_pool(name: str, method: MethodSettings) -> Pool:
+def served_pool(name: str) -> Pool:
     model, replicas = find_served(name)
     return Pool(
         model=model,
-        method=Defaults.of(model).fill(method),
         least=1,
         most=1,
         cpus=0,
@@ -134,22 +133,14 @@ def served_pool(name: str, method: MethodSettings) -> Pool:
     )
 
 
-def settle(
-    model: ModelSettings, method: MethodSettings, *, has_gpu: bool
-) -> tuple[ModelSettings, MethodSettings]:
-    """Fills in the model, its revision and device, and the method's defaults."""
+def settle(model: ModelSettings, *, has_gpu: bool) -> ModelSettings:
+    """Fills in the model, its revision and its device."""
     model = pin(model, has_gpu=has_gpu)
-    if not model.endpoint:
-        model = replace(model, device="cuda" if has_gpu else "cpu")
-    elif method.mode:
-        check_runs_remotely(method.mode)
-    return model, Defaults.of(model).fill(method)
+    return model if model.endpoint else replace(model, device="cuda" if has_gpu else "cpu")
 
 
-def plan_pool(
-    model: ModelSettings, method: MethodSettings, replicas: int | None, least: int | None = None
-) -> Pool:
-    """Settles the model, the mode and the resources. Ray must be connected.
+def plan_pool(model: ModelSettings, replicas: int | None, least: int | None = None) -> Pool:
+    """Settles the model and the resources. Ray must be connected.
 
     With `least`, the pool grows from that many, and `replicas` is only its limit.
     """
@@ -157,7 +148,7 @@ def plan_pool(
         raise InputError("--replicas must be at least 1")
     nodes = cluster_nodes()
     gpus = usable_gpus(nodes, model)
-    model, method = settle(model, method, has_gpu=gpus > 0)
+    model = settle(model, has_gpu=gpus > 0)
     cpus, most, needed = 0, gpus, replicas or least or 1
     if model.endpoint:
         replicas = 1  # so that --concurrency bounds the whole run
@@ -171,7 +162,6 @@ def plan_pool(
     say_if_taken(least, {"CPU": cpus, "GPU": min(gpus, 1)})
     return Pool(
         model=model,
-        method=method,
         least=least,
         most=replicas or most,
         cpus=cpus,

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.replica import Replica, load_long_lived
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.ledger import Ledger

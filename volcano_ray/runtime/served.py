@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from volcano_ray.core.errors import InputError, VolcanoError
 from volcano_ray.core.sample import Outcome, Sample
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.runtime.crashes import ReplicaDied
 from volcano_ray.runtime.grouping import image_key
 from volcano_ray.runtime.nodes import SharedPaths

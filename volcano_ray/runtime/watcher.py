@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.methods.settings import MethodSettings
 
 
 class Watcher(Protocol):

@@ -18,15 +18,15 @@ from starlette.exceptions import HTTPException
 
 from volcano_ray.core import pages
 from volcano_ray.core.sample import Sample
-from volcano_ray.core.settings import MethodSettings, Mode
-from volcano_ray.methods import METHODS
 from volcano_ray.runtime.grouping import image_key
 from volcano_ray.runtime.served import MODEL_DEPLOYMENT, Served
+from volcano_ray.serve.errors import RETRY_SECONDS, ApiError
 from volcano_ray.serve.gate import Gate, read_body
 from volcano_ray.serve.images import read_images
 from volcano_ray.serve.loopback import keep_port_local
 from volcano_ray.serve.model import Asked
-from volcano_ray.serve.protocol import RETRY_SECONDS, ApiError, ChatRequest
+from volcano_ray.serve.modes import Modes
+from volcano_ray.serve.protocol import ChatRequest
 from volcano_ray.serve.replies import Part
 from volcano_ray.serve.settings import ServeSettings
 
@@ -36,14 +36,21 @@ class Api:
         self,
         model: DeploymentHandle,
         served: Served,
-        defaults: MethodSettings,
+        modes: Modes,
         settings: ServeSettings,
         gate: Gate,
     ) -> None:
         keep_port_local()
-        self._model, self._served, self._defaults = model, served, defaults
+        self._model, self._served, self._modes = model, served, modes
         self._settings, self._gate = settings, gate
         self._name, self._started = serve.get_replica_context().app_name, int(time.time())
+        listed = {
+            mode.name: {"keys": sorted(mode.trace_keys), "options": list(mode.parameters)}
+            for mode in modes.listed()
+        }
+        self.page = pages.render(
+            "volcano_ray.serve", ["chat"], "volcano-ray", listed, connects=True
+        )
 
     async def describe(self) -> Served:
         """For batch jobs. It wakes no replica."""
@@ -62,14 +69,16 @@ class Api:
         about = {"object": "model", "created": self._started, "owned_by": "volcano-ray"}
         about["checkpoint"] = self._served.model.model
         if name:
-            return _json({"id": self._mode(name), **about})
-        return _json({"object": "list", "data": [{"id": mode, **about} for mode in METHODS]})
+            return _json({"id": self._modes.named(name).name, **about})
+        return _json(
+            {"object": "list", "data": [{"id": m.name, **about} for m in self._modes.listed()]}
+        )
 
     async def chat(self, request: Request) -> Response:
         self._gate.admit(request)
         body = ChatRequest.read(await read_body(request))
-        mode = self._mode(body.model)
-        method = body.method(mode, self._defaults)
+        mode = self._modes.named(body.model)
+        method = body.settings(mode, self._modes)
         sample = Sample.from_row("", body.model_dump(include={"messages"}, exclude_none=True))
         if sample.error:
             raise ApiError(400, sample.error, "invalid_value", "messages")
@@ -85,7 +94,11 @@ class Api:
         first = asked.chat.images[:1]
         key = first[0].digest if first else image_key(Sample("", sample.messages[:1]))
         model: Any = self._model.options(session_id=key, stream=body.stream)
-        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": mode}
+        head = {
+            "id": f"chatcmpl-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": mode.name,
+        }
         with _as_api_errors():
             if not body.stream:
                 part = _checked(await model.complete.remote(asked))
@@ -95,12 +108,6 @@ class Api:
         events = _events(head | {"object": "chat.completion.chunk"}, opening, batches)
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, media_type="text/event-stream", headers=headers)
-
-    def _mode(self, name: str) -> Mode:
-        if mode := next((mode for mode in METHODS if mode == name), None):
-            return mode
-        said = f"there is no model {name[:100]!r}: use one of {', '.join(METHODS)}"
-        raise ApiError(404, said, "model_not_found", "model")
 
 
 async def _events(head: Part, opening: list[Part], batches: Any) -> AsyncIterator[str]:
@@ -143,14 +150,13 @@ def _json(content: object, status: int = 200, headers: dict[str, str] | None = N
 
 def routes() -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages load outside scripts
-    page = pages.render("volcano_ray.serve", ["chat"], "volcano-ray", {}, connects=True)
 
     def api() -> Any:
         return serve.get_replica_context().servable_object
 
     @app.get("/")
     async def home() -> Response:
-        return HTMLResponse(page, headers={"X-Frame-Options": "DENY"})
+        return HTMLResponse(api().page, headers={"X-Frame-Options": "DENY"})
 
     @app.get("/health")
     async def health() -> Response:

@@ -8,7 +8,7 @@ from ray import serve
 from ray.serve import Application
 
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.settings import MethodSettings, ModelSettings, split_settings
+from volcano_ray.core.settings import ModelSettings, take
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.pool import Pool, plan_pool
@@ -16,6 +16,7 @@ from volcano_ray.runtime.served import MODEL_DEPLOYMENT, Served
 from volcano_ray.serve.api import Api, routes
 from volcano_ray.serve.gate import Gate
 from volcano_ray.serve.model import Model
+from volcano_ray.serve.modes import Modes
 from volcano_ray.serve.settings import API_KEY_VARIABLE, ServeSettings
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -25,22 +26,22 @@ _MOST_AT_THE_DOOR = 100_000  # the model's queue refuses long before this
 
 def build(arguments: Mapping[str, Any]) -> Application:
     """For a Serve config, whose `args` are the flags of `serve`, with underscores."""
-    model, method, settings = split_settings(
-        arguments, ModelSettings, MethodSettings, ServeSettings
-    )
-    return application(plan(model, method, settings), settings, os.environ.get(API_KEY_VARIABLE))
+    given = dict(arguments)
+    model, settings = take(ModelSettings, given), take(ServeSettings, given)
+    modes = Modes(**given)
+    return application(plan(model, settings), modes, settings, os.environ.get(API_KEY_VARIABLE))
 
 
-def plan(model: ModelSettings, method: MethodSettings, settings: ServeSettings) -> Pool:
-    if model.endpoint or method.mode:
-        raise InputError("`serve` runs a local model, in the mode that each request names")
+def plan(model: ModelSettings, settings: ServeSettings) -> Pool:
+    if model.endpoint:
+        raise InputError("`serve` runs a local model: drop --endpoint")
     least = settings.replicas or settings.min_replicas or 1
     if settings.max_replicas and settings.max_replicas < least:
         raise InputError("--max-replicas is less than --min-replicas")
-    return plan_pool(model, method, settings.replicas or settings.max_replicas, least=least)
+    return plan_pool(model, settings.replicas or settings.max_replicas, least=least)
 
 
-def application(pool: Pool, settings: ServeSettings, key: str | None) -> Application:
+def application(pool: Pool, modes: Modes, settings: ServeSettings, key: str | None) -> Application:
     online = settings.max_requests or (256 if pool.gpus else 64)
     blocks = min(pool.blocks_at_once, online)
     least = pool.least if settings.min_replicas is None else settings.min_replicas
@@ -73,5 +74,5 @@ def application(pool: Pool, settings: ServeSettings, key: str | None) -> Applica
         ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
         logging_config=_QUIET,
     )(serve.ingress(routes)(Api)).bind(
-        model, Served(pool.model, pool.most), pool.method, settings, Gate(key)
+        model, Served(pool.model, pool.most), modes, settings, Gate(key)
     )

@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 
 from fastapi import Request
 
-from volcano_ray.serve.protocol import MAX_BODY_BYTES, ApiError
+from volcano_ray.serve.errors import ApiError
+from volcano_ray.serve.protocol import MAX_BODY_BYTES
 from volcano_ray.serve.settings import API_KEY_VARIABLE, is_loopback
 
 

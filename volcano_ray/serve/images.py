@@ -11,7 +11,8 @@ from yarl import URL
 from volcano_ray.core.chat import Image
 from volcano_ray.core.errors import SampleError
 from volcano_ray.core.images import load_image
-from volcano_ray.serve.protocol import MAX_BODY_BYTES, MAX_IMAGES, MAX_PIXELS, ApiError
+from volcano_ray.serve.errors import ApiError
+from volcano_ray.serve.protocol import MAX_BODY_BYTES, MAX_IMAGES, MAX_PIXELS
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # not EPS, which runs Ghostscript
 _MOST_REDIRECTS = 5

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from ray.serve.metrics import Counter, Gauge, Histogram
 
 from volcano_ray.core.chat import Answer
+from volcano_ray.core.trace import loop_in
 
 _SECONDS = [0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300]
 
@@ -29,5 +30,5 @@ class Metrics:
 
     def answered(self, answer: Answer, seconds: float) -> None:
         self._latency.observe(seconds, {"mode": answer.trace["mode"]})
-        if "rounds" in answer.trace:
-            self._rounds.observe(len(answer.trace["rounds"]))
+        if loop := loop_in(answer.trace):
+            self._rounds.observe(len(loop["rounds"]))

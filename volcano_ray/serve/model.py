@@ -1,6 +1,7 @@
 """The deployment that hosts a Replica, for online requests and for batch jobs."""
 
 import asyncio
+import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -9,15 +10,16 @@ from itertools import groupby
 from typing import TYPE_CHECKING, cast
 
 from volcano_ray.core.chat import Answer, Conversation, Token
-from volcano_ray.core.errors import InputError, SampleError, TooLong, VolcanoError
+from volcano_ray.core.errors import InputError, MethodError, SampleError, TooLong, VolcanoError
 from volcano_ray.core.sample import Outcome, Sample
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.replicas import load_replica
+from volcano_ray.serve.errors import ApiError
 from volcano_ray.serve.loopback import keep_port_local
 from volcano_ray.serve.metrics import Metrics
-from volcano_ray.serve.protocol import ApiError
 from volcano_ray.serve.replies import Part, Replies
 
 if TYPE_CHECKING:
@@ -126,7 +128,10 @@ class Model:
                 stop=asked.stop,
                 logprobs=asked.logprobs,
             )
-        except SampleError as error:
+        except MethodError as error:  # its lines are for the server's log, not for a caller
+            logging.getLogger("ray.serve").error("%s failed. %s", asked.method.mode, error)
+            return ApiError(500, str(error).partition("\n")[0], "method_error")
+        except (SampleError, InputError) as error:
             code = "context_length_exceeded" if isinstance(error, TooLong) else "invalid_value"
             return ApiError(400, str(error), code, "messages")
         except VolcanoError as error:
@@ -140,7 +145,8 @@ class Model:
     def _replies(self, asked: Asked) -> Replies:
         family = self._engine.family
         text_of = None if asked.logprobs is None else family.codec.piece
-        return Replies(str(asked.method.mode), (*asked.stop, *family.stops), family.end_id, text_of)
+        assert asked.method.mode
+        return Replies(asked.method.mode, (*asked.stop, *family.stops), family.end_id, text_of)
 
     async def _report(self) -> None:
         while True:

@@ -1,20 +1,19 @@
-"""What a chat completion request may hold, and OpenAI's shape for an error."""
+"""What a chat completion request may hold."""
 
-import random
-from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from volcano_ray.core.settings import DecideRule, MethodSettings, Mode
+from volcano_ray.core.method import Mode
+from volcano_ray.methods.settings import MethodSettings
+from volcano_ray.serve.errors import ApiError, unsupported
+from volcano_ray.serve.modes import Modes
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_PIXELS = 64_000_000  # of all a request's images
 MAX_IMAGES = 8
 MAX_MESSAGES = 128
 MAX_NEW_TOKENS = 4096
-MAX_ROUNDS = 8
-RETRY_SECONDS = 2
 
 # These are accepted only with the value that changes nothing.
 _NEUTRAL: dict[str, Any] = {
@@ -33,26 +32,6 @@ _NEUTRAL: dict[str, Any] = {
     "service_tier": "auto",
     "include_obfuscation": False,
 }
-_METHOD_FIELDS = "temperature top_p seed beta alpha max_rounds decide noise_step contrast".split()
-
-
-@dataclass
-class ApiError(Exception):
-    status: int
-    message: str
-    code: str | None = None
-    param: str | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ApiError, (self.status, self.message, self.code, self.param)
-
-    def body(self) -> dict[str, Any]:
-        kinds = {401: "authentication_error", 429: "rate_limit_error"}
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = kinds.get(self.status, usual)
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        }
 
 
 class _Strict(BaseModel):
@@ -63,7 +42,8 @@ class _Strict(BaseModel):
     def _without_no_ops(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {k: v for k, v in given.items() if v is not None and v != _NEUTRAL.get(k)}
+        neutral = _NEUTRAL if cls.model_config["extra"] == "forbid" else {}
+        return {k: v for k, v in given.items() if v is not None and v != neutral.get(k)}
 
 
 class _ImageUrl(_Strict):
@@ -97,6 +77,8 @@ _Tokens = Annotated[int | None, Field(ge=1, le=MAX_NEW_TOKENS)]
 
 
 class ChatRequest(_Strict):
+    model_config = ConfigDict(extra="allow")
+
     model: str
     messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     stream: bool = False
@@ -114,12 +96,6 @@ class ChatRequest(_Strict):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     metadata: dict[str, str] | None = None
-    beta: float | None = Field(None, ge=0, le=1000)
-    alpha: float | None = Field(None, ge=0, le=1)
-    max_rounds: int | None = Field(None, ge=0, le=MAX_ROUNDS)
-    decide: DecideRule | None = None
-    noise_step: int | None = Field(None, ge=0, le=999)
-    contrast: float | None = Field(None, ge=0, le=1000)
 
     @classmethod
     def read(cls, body: bytes) -> Self:
@@ -130,7 +106,7 @@ class ChatRequest(_Strict):
             path = first["loc"][:1] if "stop" in first["loc"][:1] else first["loc"]
             param = ".".join(map(str, path))[:200] or None
             if first["type"] == "extra_forbidden":
-                raise _unsupported(str(param)) from None
+                raise unsupported(str(param)) from None
             raise ApiError(
                 400, f"{param or 'body'}: {first['msg']}", "invalid_value", param
             ) from None
@@ -140,20 +116,14 @@ class ChatRequest(_Strict):
             )
         return asked
 
-    def method(self, mode: Mode, defaults: MethodSettings) -> MethodSettings:
-        given = self.model_dump(include=set(_METHOD_FIELDS), exclude_none=True)
-        used_by = {"rvd": ("beta", "alpha"), "volcano": ("max_rounds", "decide")}
-        for method, names in (used_by | {"vcd": ("noise_step", "contrast")}).items():
-            if method not in mode and (unused := given.keys() & names):
-                raise _unsupported(min(unused), f" by the model {mode}")
+    def settings(self, mode: Mode, modes: Modes) -> MethodSettings:
+        """A field that the protocol does not have is an option of the mode."""
+        shared = self.model_dump(include={"temperature", "top_p", "seed"}, exclude_none=True)
         if tokens := self.max_completion_tokens or self.max_tokens:
-            given["max_new_tokens"] = tokens
-        if "beta" in given:
-            given.setdefault("alpha", None)  # the server's fixed alpha would override it
-        if given.get("temperature", defaults.temperature):  # asking again should give another draw
-            given.setdefault("seed", random.getrandbits(63))
-        return replace(defaults, mode=mode, **given)
-
-
-def _unsupported(param: str, by: str = "") -> ApiError:
-    return ApiError(400, f"{param} is not supported{by}", "unsupported_parameter", param)
+            shared["max_new_tokens"] = tokens
+        options = {
+            name: value
+            for name, value in (self.model_extra or {}).items()
+            if name in mode.parameters or value != _NEUTRAL.get(name)
+        }
+        return modes.settings(mode, shared, options)

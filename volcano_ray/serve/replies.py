@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from volcano_ray.core.chat import Answer, Token, before_stop
+from volcano_ray.core.method import Mode
+from volcano_ray.core.trace import loop_in
 
 Part = dict[str, Any]  # of a chunk or a completion: all but its id, time and model
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
@@ -11,10 +13,10 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
 class Replies:
     def __init__(
-        self, mode: str, stops: Sequence[str], end_id: int, text_of: Callable[[int], str] | None
+        self, mode: Mode, stops: Sequence[str], end_id: int, text_of: Callable[[int], str] | None
     ) -> None:
         """`text_of` a token is given where log-probabilities are wanted."""
-        self._loops, self._weighs = "volcano" in mode, "rvd" in mode or "anchor" in mode
+        self._withholds, self._weighs = not mode.streams, "alpha" in mode.trace_keys
         self._stops, self._end_id, self._text_of = stops, end_id, text_of
         self._heard = self._sent = ""
         self._stage, self._round = "answer", 0
@@ -26,18 +28,18 @@ class Replies:
         return choice | {"usage": _usage(answer), "trace": answer.trace}
 
     def on_the_way(self, stage: str, tokens: Sequence[Token]) -> list[Part]:
-        """The loop's tokens are progress alone: its answer is not known until it ends."""
+        """Unless the mode streams, tokens are progress alone: its answer is not yet known."""
         parts = []
         if stage == "critique" and self._stage != stage:
             parts += [self._decision("accepted")] if self._round else []
             self._round += 1
         self._stage = stage
-        if self._loops:
+        if self._withholds:
             part = self._choice((), delta={})
         else:
             self._heard += "".join(token.text for token in tokens)
             part = self._choice(tokens, delta={"content": self._release(self._settled())})
-        if self._loops or self._weighs:
+        if self._withholds or self._weighs:
             progress = {"stage": stage, "round": self._round, "tokens": [t.text for t in tokens]}
             if self._weighs and stage == "answer":
                 progress["alpha"] = [round(token.note or 0.0, 4) for token in tokens]
@@ -46,10 +48,11 @@ class Replies:
 
     def ending(self, answer: Answer, with_usage: bool) -> list[Part]:
         assert answer.completion
-        parts = [self._decision(each["decision"]) for each in answer.trace.get("rounds", ())[-1:]]
+        loop = loop_in(answer.trace)
+        parts = [self._decision(each["decision"]) for each in loop["rounds"][-1:]] if loop else []
         rest = self._release(answer.text)
-        if rest or self._loops:
-            tokens = answer.completion.tokens if self._loops else ()
+        if rest or self._withholds:
+            tokens = answer.completion.tokens if self._withholds else ()
             parts.append(self._choice(tokens, delta={"content": rest}))
         parts.append(self._choice((), answer.completion.finish, delta={}) | {"trace": answer.trace})
         return [*parts, {"choices": [], "usage": _usage(answer)}] if with_usage else parts

@@ -9,8 +9,9 @@ from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from volcano_ray.core.errors import InputError, VolcanoError
-from volcano_ray.core.settings import MethodSettings, ModelSettings
+from volcano_ray.core.settings import ModelSettings
 from volcano_ray.runtime import cluster
+from volcano_ray.serve.modes import Modes
 from volcano_ray.serve.settings import API_KEY_VARIABLE, ServeSettings, is_loopback
 
 # At Serve's own pace, its bookkeeping takes a good part of a laptop's core from the model.
@@ -35,7 +36,7 @@ def serving(
     port: int,
     key: str | None,
     model: ModelSettings,
-    method: MethodSettings,
+    modes: Modes,
     settings: ServeSettings,
 ) -> Iterator[Service]:
     key = key and key.strip()
@@ -52,7 +53,7 @@ def serving(
     from volcano_ray.serve.app import application, plan
 
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
-    pool = plan(model, method, settings)
+    pool = plan(model, settings)
     if serve.status().proxies:
         raise InputError("Ray Serve already runs on this cluster: end it, or run `serve shutdown`")
     _check_free(host, port)
@@ -60,7 +61,7 @@ def serving(
         try:
             try:
                 serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
-                serve.run(application(pool, settings, key), name=name)
+                serve.run(application(pool, modes, settings, key), name=name)
             except (RuntimeError, ray.exceptions.RayError) as error:
                 raise _cause("\n".join([str(error), *_complaints(name)])) from error
             node = next(n for n in ray.nodes() if "node:__internal_head__" in n["Resources"])
@@ -90,7 +91,7 @@ def _complaints(name: str) -> list[str]:
 
 def _cause(failure: str) -> VolcanoError:
     """Serve gives a replica's error only as the text of its traceback."""
-    if ours := re.findall(r"volcano_ray\.errors\.InputError: (.*)", failure):
+    if ours := re.findall(r"volcano_ray\.core\.errors\.InputError: (.*)", failure):
         return InputError(ours[-1])
     return VolcanoError(f"the service did not start. {failure}")
 

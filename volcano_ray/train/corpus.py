@@ -13,9 +13,9 @@ from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError, SampleError
 from volcano_ray.core.images import load_image
 from volcano_ray.core.sample import ImageSource
-from volcano_ray.core.stage_prompts import StagePrompts
 from volcano_ray.data.conversations import image_root, read_conversations
 from volcano_ray.data.record import Record
+from volcano_ray.methods.volcano.prompts import StagePrompts
 from volcano_ray.runs.folder import RunFolder
 from volcano_ray.train import batches
 from volcano_ray.train.data_loading import Feed, Measured

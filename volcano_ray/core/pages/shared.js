@@ -73,9 +73,9 @@ const step = (name, ...content) => [el("dt", name), el("dd", ...content)];
 // A trace may be unfinished, and then there is no answer yet.
 function steps(trace, answer) {
   const first = trace.alpha?.some(Boolean) ? weighed(trace.tokens, trace.alpha) : (trace.initial ?? answer);
-  if (!trace.rounds) return [step("answer", el("span.final", first))];
+  if (trace.initial === undefined) return [step("answer", el("span.final", first))];
   let best = trace.initial;
-  const rounds = trace.rounds.map(({ feedback, revision, decision, votes = [] }, at) => {
+  const rounds = (trace.rounds ?? []).map(({ feedback, revision, decision, votes = [] }, at) => {
     const number = trace.rounds.length > 1 ? ` ${at + 1}` : "", before = best;
     const cast = votes.map(voteText);
     if (decision === "accepted") best = revision;

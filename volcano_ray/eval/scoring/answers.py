@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from volcano_ray.core.errors import InputError
+from volcano_ray.core.method import Mode
 from volcano_ray.core.sample import Outcome, Sample
+from volcano_ray.core.trace import Loop, initial_in, loop_in
 from volcano_ray.data.formats import Row
 from volcano_ray.eval.scoring.task import Answers, Id, Task
 
@@ -21,22 +23,23 @@ class Joined(NamedTuple):
     unmatched: int  # answers to questions that the data does not hold
 
 
-def with_betas(samples: Sequence[Sample], betas: Sequence[float]) -> list[Sample]:
-    """Each sample once for every beta. In one run they share their images and prefixes."""
+def swept(samples: Sequence[Sample], sweep: Sequence[Mapping[str, Any]]) -> list[Sample]:
+    """Each sample once for every value of an option. In one run they share images and prefixes."""
     return [
         replace(
             sample,
-            id=f"{sample.id}@beta={beta:g}",
-            columns={**sample.columns, "variant": f"beta={beta:g}"},
-            overrides={"beta": beta},
+            id=f"{sample.id}@{name}={value:g}",
+            columns={**sample.columns, "variant": f"{name}={value:g}"},
+            overrides={name: value},
         )
         for sample in samples
-        for beta in betas
+        for each in sweep
+        for name, value in each.items()
     ]
 
 
 def plain_id(id: object, variant: str | None) -> str:
-    """Without what `with_betas` adds."""
+    """Without what `swept` adds."""
     return str(id).strip().removesuffix(f"@{variant}")
 
 
@@ -53,45 +56,59 @@ def texts(outcomes: Outcomes) -> Answers:
 
 
 def initial_answers(outcomes: Outcomes) -> Answers:
-    return {
-        id: o.trace["initial"] for id, o in outcomes.items() if o.trace and "initial" in o.trace
-    }
+    return {id: text for id, o in outcomes.items() if (text := initial_in(o.trace)) is not None}
 
 
 def by_round(outcomes: Outcomes, *, only_the_ends: bool) -> list[Answers]:
-    """The answers before the loop and after each round; with no loop, the answers alone.
+    """The answers before any revision and after each round; with none, the answers alone.
 
     With `only_the_ends`, an answer stays the initial one until it is the final one.
     """
-    traces = {id: o.trace for id, o in outcomes.items() if o.trace and "rounds" in o.trace}
-    final, sets = texts(outcomes), []
-    for rounds in range(max((len(trace["rounds"]) for trace in traces.values()), default=0)):
-        then = {id: _after(trace, rounds) for id, trace in traces.items()}
+    loops, initial, final = _loops(outcomes), initial_answers(outcomes), texts(outcomes)
+    sets = []
+    for rounds in range(
+        max((len(loop["rounds"]) for loop in loops.values()), default=bool(initial))
+    ):
+        then = {id: _after(loop, rounds) or initial[id] for id, loop in loops.items()}
         if only_the_ends:
-            then = {id: a if a == final[id] else traces[id]["initial"] for id, a in then.items()}
-        sets.append({**final, **then})
+            then = {id: text for id, text in then.items() if text == final[id]}
+        sets.append({**final, **initial, **then})
     return [*sets, final]
 
 
-def _after(trace: Mapping[str, Any], rounds: int) -> str:
-    taken = [each for each in trace["rounds"][:rounds] if each["decision"] == "accepted"]
-    return taken[-1]["revision"] if taken else trace["initial"]
+def _loops(outcomes: Outcomes) -> dict[Id, Loop]:
+    return {id: loop for id, outcome in outcomes.items() if (loop := loop_in(outcome.trace))}
+
+
+def _after(loop: Loop, rounds: int) -> str | None:
+    """The last revision that those rounds accepted."""
+    taken = (
+        r["revision"] for r in reversed(loop["rounds"][:rounds]) if r["decision"] == "accepted"
+    )
+    return next(taken, None)
+
+
+def has_ablations(mode: Mode, options: Mapping[str, Any]) -> bool:
+    """Whether a run's traces will hold all that `ablations` needs."""
+    rounds = options.get("max_rounds")
+    return (
+        "rounds" in mode.trace_keys and options.get("decide") != "none" and rounds not in (0, 1, 2)
+    )
 
 
 def ablations(outcomes: Outcomes) -> dict[str, Answers]:
     """The paper's Tables 4 and 5. A three-round trace holds every call that they would make."""
-    traces = {id: o.trace for id, o in outcomes.items() if o.trace and "rounds" in o.trace}
-    if not traces:
+    loops, initial = _loops(outcomes), initial_answers(outcomes)
+    if not loops:
         raise InputError("--ablations needs the traces of a run in a Volcano mode")
-
-    if any(t["stop"] == "max_rounds" and len(t["rounds"]) < 3 for t in traces.values()):
+    if any(loop["stop"] == "max_rounds" and len(loop["rounds"]) < 3 for loop in loops.values()):
         raise InputError("--ablations needs a run with three rounds and a decide rule")
     return {
-        "initial only": initial_answers(outcomes),
-        "no decision": {id: t["rounds"][0]["revision"] or t["initial"] for id, t in traces.items()},
+        "initial only": initial,
+        "no decision": {id: t["rounds"][0]["revision"] or initial[id] for id, t in loops.items()},
         **{
             f"{rounds} round{'s' * (rounds > 1)}": {
-                id: _after(t, rounds) for id, t in traces.items()
+                id: _after(loop, rounds) or initial[id] for id, loop in loops.items()
             }
             for rounds in (1, 2, 3)
         },

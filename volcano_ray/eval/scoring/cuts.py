@@ -1,19 +1,19 @@
 """Whether the token limit cut an answer off."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+
+from volcano_ray.core.trace import Trace, initial_in, loop_in
 
 _SENTENCE_END = re.compile(r"""[.!?\u3002]["'\u201d\u2019)\]*]*$""")
 
 
-def was_cut(text: str, trace: Mapping[str, Any] | None) -> bool:
+def was_cut(text: str, trace: Trace | None) -> bool:
     """`text` is any of the trace's answers. Where the trace cannot tell, the text's ending does."""
     if trace and "truncated" in trace:
-        if text == trace.get("initial", text):
+        if not (loop := loop_in(trace)) or text == initial_in(trace):
             return "answer" in trace["truncated"]
         # The trace counts the revisions that were cut, and does not say which.
         cut = trace["truncated"].count("revise")
-        if cut in (0, len(trace.get("rounds", ()))):
+        if cut in (0, len(loop["rounds"])):
             return cut > 0
     return not _SENTENCE_END.search(text.rstrip())

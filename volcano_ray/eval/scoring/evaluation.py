@@ -86,6 +86,7 @@ def evaluate(
     first = next(iter(variants.values()))
     final = units(answer_sets.texts(first))
     scores = summary(answer_sets.texts(first), first)
+    scores["shares"] = task.shares
     if initial := answer_sets.initial_answers(first):
         scores["initial"] = summary(initial, first)
         scores["loop_effect"] = paired(task.metrics, units(initial), final, task.shares)

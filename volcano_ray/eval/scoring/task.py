@@ -10,11 +10,12 @@ from typing import Any, ClassVar, NamedTuple
 from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.sample import Sample
-from volcano_ray.core.settings import Mode, flag
+from volcano_ray.core.settings import flag
 from volcano_ray.data.formats import Row
 from volcano_ray.data.questions import Questions
 from volcano_ray.data.tables import read_rows
 from volcano_ray.eval.scoring.statistics import Totals, Unit
+from volcano_ray.methods import PLAIN
 
 type Id = str | int
 type Answers = Mapping[Id, str | None]
@@ -46,7 +47,7 @@ type Verdicts = Mapping[Id, Verdict]
 
 
 class Task(ABC):
-    mode: ClassVar[Mode] = "volcano"
+    mode: ClassVar[str] = PLAIN
     max_new_tokens: ClassVar[int] = 1024
     takes: ClassVar[tuple[str, ...]] = ()  # of Sources, beyond data, images and limit
     shares: ClassVar[tuple[str, ...]] = ("accuracy",)  # metrics that are printed as percentages
@@ -79,9 +80,9 @@ class Task(ABC):
     def metrics(totals: Totals) -> dict[str, Any]:
         """From the units' summed counts, which are arrays when resampled. Divide with `ratio`."""
 
-    @abstractmethod
     def export(self, samples: Sequence[Sample], answers: Answers) -> dict[str, bytes]:
         """The files that the official scorer or leaderboard takes, by name."""
+        return {}
 
     def units_by_answer(
         self, samples: Sequence[Sample], answers: Answers, verdicts: Verdicts

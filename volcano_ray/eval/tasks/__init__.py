@@ -1,8 +1,12 @@
-"""Benchmarks. Each module here is one, named as on the command line, with its class as `TASK`."""
+"""The built-in benchmarks. Each module is one, named as on the command line, with its `TASK`."""
 
 import importlib
+import inspect
 import pkgutil
 from typing import TYPE_CHECKING
+
+from volcano_ray.core import plugins
+from volcano_ray.core.errors import InputError
 
 if TYPE_CHECKING:
     from volcano_ray.eval.scoring.task import Task
@@ -11,4 +15,18 @@ NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__))
 
 
 def task_class(name: str) -> type[Task]:
+    """`name` is one of NAMES."""
     return importlib.import_module(f"{__name__}.{name}").TASK
+
+
+def load_task(spec: str) -> tuple[str, type[Task]]:
+    """With the name that runs record. It may import code, so `spec` must come from the user."""
+    from volcano_ray.eval.scoring.task import Task
+
+    if spec in NAMES:
+        return spec, task_class(spec)
+    kind = plugins.load(spec, "task", NAMES)
+    if not (isinstance(kind, type) and issubclass(kind, Task)) or inspect.isabstract(kind):
+        raise InputError(f"{spec} must be a subclass of Task, with read, units and metrics")
+    name = kind.__name__.lower() if ":" in spec else spec
+    return f"{name}-plugin" if name in (*NAMES, "run", "check", "demo") else name, kind

@@ -22,6 +22,7 @@ _PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png")
 
 
 class Chair(Task):
+    mode = "volcano"
     max_new_tokens = 512
     takes = ("annotations", "synonyms")
     shares = ("chair_s", "chair_i", "recall")

@@ -22,6 +22,7 @@ _HALF_RIGHT = 5  # from this accuracy on, `compare` counts an answer as right
 
 
 class Gavie(Task):
+    mode = "volcano"
     takes = ("annotations",)
     shares = ()
     answer_columns = ("model_answer",)

@@ -18,6 +18,7 @@ _LEAST_WITHOUT_HALLUCINATION = 3
 
 
 class MmHal(Task):
+    mode = "volcano"
     shares = ("hallucination_rate",)
     answer_columns = ("model_answer",)
     needs_judge = True

@@ -21,6 +21,7 @@ _HALF_RIGHT = 0.5  # from here on, `compare` counts an answer as right
 
 
 class MmVet(Task):
+    mode = "volcano"
     shares = ()
     answer_columns = ("text",)
     needs_judge = True

@@ -60,7 +60,7 @@ function byGroup() {
 }
 
 function variants() {
-  return runs.filter((run) => run.variants).map((run) => ofMetric(named(run, run.variant ? "Beta sweep" : "Ablations"), (metric) => [{
+  return runs.filter((run) => run.variants).map((run) => ofMetric(named(run, run.variant ? `Sweep of ${run.variant.split("=")[0]}` : "Ablations"), (metric) => [{
     name: run.name, values: points(Object.entries(run.variants).map(([name, each]) => [name, each.metrics, each.intervals]), metric),
   }]));
 }
@@ -139,11 +139,11 @@ function browser() {
 
 function card(each) {
   const pictures = each.photos.filter((at) => photos[at]).map((at) => el("img", { src: photos[at], alt: "The photo", onclick: () => view.classList.toggle("wide") }));
-  const answers = Object.entries(each.answers).map(([column, { answer, error, trace, reason }]) => {
+  const answers = Object.entries(each.answers).map(([column, { answer, error, trace, own = {}, reason }]) => {
     const state = stateOf(each, column);
     return el("section",
       el("h3", state && el(`span.badge.${state}`, STATES[state]), columns.length > 1 && columns[column]),
-      error ? el("p.error", error) : el("dl.steps", steps(trace ?? {}, answer), reason && step("judge", reason)));
+      error ? el("p.error", error) : el("dl.steps", steps(trace ?? {}, answer), Object.entries(own).map(([key, value]) => step(key, JSON.stringify(value))), reason && step("judge", reason)));
   });
   const view = el(pictures.length ? "article.card.case" : "article.card.case.bare",
     pictures.length > 0 && el("", pictures),

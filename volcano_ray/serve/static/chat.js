@@ -1,9 +1,9 @@
-const MODES = ["direct", "anchor", "volcano", "rvd", "volcano+anchor", "volcano+rvd", "vcd"];
+const MODES = await pageData(); // by name: the keys of its trace, and its options
 const LONGEST_SIDE = 2048;
 let photo = null, turns = [], running = null;
 
 const number = (value, min, max, step) => el("input", { type: "number", value, min, max, step });
-const modes = MODES.map((mode, at) => el("input", { type: "checkbox", value: mode, checked: at < 3 }));
+const modes = Object.keys(MODES).map((mode, at) => el("input", { type: "checkbox", value: mode, checked: at < 3 }));
 const beta = number(2, 0, 1000, "any"), tokens = number(96, 1, 4096, 1);
 const key = el("input", { type: "password", autocomplete: "off", onchange: introduce });
 const keyField = el("label.card", { hidden: true }, "API key ", key);
@@ -105,8 +105,9 @@ async function stream(mode, messages, card, signal) {
   const began = performance.now(), status = el("span.faint", "waiting"), list = el("dl.steps");
   card.append(el("h3", mode, status), list);
   const request = { model: mode, messages, stream: true, max_tokens: +tokens.value };
-  if (mode.includes("rvd")) request.beta = +beta.value;
-  const trace = { tokens: [], alpha: [], ...(mode.includes("volcano") && { initial: "", rounds: [] }) };
+  const { keys, options } = MODES[mode];
+  if (options.includes("beta")) request.beta = +beta.value;
+  const trace = { tokens: [], alpha: [], ...(keys.includes("initial") && { initial: "" }), ...(keys.includes("rounds") && { rounds: [] }) };
   let answer = "";
   try {
     const reply = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal });
@@ -115,7 +116,9 @@ async function stream(mode, messages, card, signal) {
       answer += chunk.choices[0].delta.content ?? "";
       if (chunk.progress) extend(trace, chunk.progress);
       status.textContent = chunk.trace ? `${((performance.now() - began) / 1000).toFixed(1)} s` : (chunk.progress?.stage ?? "answer");
-      const shown = chunk.trace ? steps(chunk.trace, answer) : steps(trace, trace.rounds ? undefined : answer);
+      const shown = chunk.trace
+        ? steps(Object.fromEntries(keys.map((key) => [key, chunk.trace[key]])), answer)
+        : steps(trace, "initial" in trace ? undefined : answer || trace.tokens.join(""));
       list.replaceChildren(...el("", shown).childNodes);
       if (chunk.trace) return answer;
     }
@@ -131,9 +134,9 @@ function extend(trace, { stage, round, tokens = [], alpha = [], decision }) {
   if (stage === "answer") {
     trace.tokens.push(...tokens);
     trace.alpha.push(...alpha);
-    if (trace.rounds) trace.initial = longer(trace.initial);
-    return;
+    if ("initial" in trace) trace.initial = longer(trace.initial);
   }
+  if (!trace.rounds || !round) return;
   const current = (trace.rounds[round - 1] ??= {});
   if (stage === "critique") current.feedback = longer(current.feedback);
   if (stage === "revise") current.revision = longer(current.revision);

@@ -17,6 +17,7 @@ from volcano_ray.eval.tasks.pope.question_files import LLAVA_ID_STEP, SPLITS, re
 
 
 class Pope(Task):
+    mode = "volcano"
     max_new_tokens = 128  # the cap in the Volcano authors' script
     takes = ("labels",)
     shares = ("accuracy", "precision", "recall", "f1", "yes_ratio")

@@ -8,16 +8,15 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, Literal
+from typing import Literal
 
-from volcano_ray.core.chat import Conversation, Generator, Request, derive_seed
+from volcano_ray.core.chat import Conversation, Generator, Request, Sampling, derive_seed
 from volcano_ray.core.errors import NoScores
 from volcano_ray.core.extraction import read_letter, read_yes_no
-from volcano_ray.core.settings import MethodSettings
-from volcano_ray.methods.direct import request
+from volcano_ray.core.trace import Decision, Vote
+from volcano_ray.methods.volcano.prompts import StagePrompts
 
-Decision = Literal["accepted", "kept", "unreadable", "unchanged", "empty"]
-Vote = dict[str, Any]
+DecideRule = Literal["random-order", "scored", "both-orders", "none"]
 
 _REPLIES = ("A", "B", "Answer: A", "Answer: B")  # a model that is new to the loop gives both forms
 _CLEAR_LEAD = 0.5  # in log-odds
@@ -26,27 +25,30 @@ _FORMAT_INSTRUCTION = re.compile(
 )
 
 
-async def decide(
+async def choose(
     model: Generator,
     chat: Conversation,
-    settings: MethodSettings,
+    sampling: Sampling,
     best: str,
     revision: str,
-    round_number: int,
+    rule: DecideRule = "scored",
+    prompts: StagePrompts = StagePrompts(),  # noqa: B008
+    round_number: int = 1,
 ) -> tuple[Decision, list[Vote]]:
     if revision == best:
         return "unchanged", []
     if not revision:
         return "empty", []
-    if settings.decide == "none":
+    if rule == "none":
         return "accepted", []
 
     def ballot(position: str) -> tuple[Request, dict[str, str]]:
         """The question with the revision at `position`, and its options."""
         one, other = (revision, best) if position == "A" else (best, revision)
         question = without_format_instruction(chat.question)
-        prompt = settings.prompts.decide.format(question=question, one=one, other=other)
-        return request(settings, chat.asking(prompt), stage="decide"), {"A": one, "B": other}
+        prompt = prompts.decide.format(question=question, one=one, other=other)
+        asked = Request((chat.asking(prompt),), sampling, stage="decide", with_tokens=False)
+        return asked, {"A": one, "B": other}
 
     async def written(position: str) -> Vote:
         asked, options = ballot(position)
@@ -62,13 +64,13 @@ async def decide(
         log_odds = round(sign * (math.log(a) - math.log(b)), 4) if a and b else None
         return {"revision_is": position, "log_odds": log_odds, "choice": choice}
 
-    if settings.decide == "scored":
+    if rule == "scored":
         if read_yes_no(best, chat.question) and not read_yes_no(revision, chat.question):
             return "kept", []  # a small model will prefer "Luggage." to "Yes."
         with suppress(NoScores):
             return _count(await asyncio.gather(*map(scored, "AB")))
-    drawn = "AB"[derive_seed(settings.seed, chat, "order", round_number) % 2]
-    positions = "AB" if settings.decide in ("scored", "both-orders") else drawn
+    drawn = "AB"[derive_seed(sampling.seed, chat, "order", round_number) % 2]
+    positions = "AB" if rule in ("scored", "both-orders") else drawn
     return _count(await asyncio.gather(*map(written, positions)))
 
 
@@ -76,8 +78,9 @@ def _count(votes: list[Vote]) -> tuple[Decision, list[Vote]]:
     """A liking for one letter cancels in the mean of the two orders' log-odds."""
     if not all(vote["choice"] for vote in votes):
         return "unreadable", votes
-    if all(vote.get("log_odds") is not None for vote in votes):
-        wins = fmean(vote["log_odds"] for vote in votes) > _CLEAR_LEAD
+    log_odds = [each for vote in votes if (each := vote.get("log_odds")) is not None]
+    if len(log_odds) == len(votes):
+        wins = fmean(log_odds) > _CLEAR_LEAD
     else:
         wins = all(vote["choice"] == vote["revision_is"] for vote in votes)
     return "accepted" if wins else "kept", votes

@@ -1,0 +1,1 @@
+MODES = ["direct", "volcano", "rvd", "vcd", "anchor", "volcano+rvd", "volcano+anchor"]

@@ -1,0 +1,49 @@
+"""Loads the code that a user names: `file.py:name`, `package.module:name` or an entry point.
+
+Call it only with what the person who starts a command wrote, never with a request or a file's text.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.plugins.sources import import_file
+
+
+def load(spec: str, kind: str, built_in: Iterable[str]) -> Any:
+    """`kind` is "method" or "task". Entry points are in the group `volcano_ray.<kind>s`."""
+    from importlib.metadata import entry_points
+
+    place, _, name = spec.rpartition(":")
+    installed = () if place else entry_points(group=f"volcano_ray.{kind}s")
+    if not place and name not in (names := [each.name for each in installed]):
+        raise InputError(
+            f"there is no {kind} {spec!r}. Use one of {', '.join([*built_in, *names])}, or your "
+            "own as file.py:name or package.module:name"
+        )
+    try:
+        if not place:
+            return next(each for each in installed if each.name == name).load()
+        if place.endswith(".py"):
+            return attrgetter(name)(import_file(Path(place).expanduser().absolute()))
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        return attrgetter(name)(importlib.import_module(place))
+    except Exception as error:
+        raise InputError(f"cannot load the {kind} {spec}. {with_users_lines(error)}") from error
+
+
+def with_users_lines(error: BaseException) -> str:
+    """The error, and then the part of its traceback that is outside this package."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours, importing = str(Path(__file__).parents[2]) + os.sep, os.path.dirname(importlib.__file__)
+    theirs = [f for f in frames if not f.filename.startswith((ours, importing, "<frozen"))]
+    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(theirs))}".rstrip()

@@ -1,0 +1,128 @@
+"""How to answer: the mode, its options and the sampling, with the defaults that a model implies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+from volcano_ray.core.chat import Sampling
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.method import MethodFunction, Mode
+from volcano_ray.core.options import REQUIRED, Parameter
+from volcano_ray.core.settings import ModelSettings, check_range, flag
+from volcano_ray.core.trace import jsonable
+from volcano_ray.methods import OPTIONS, default_mode, load_mode
+from volcano_ray.models.loading.identity import is_trained_for_volcano
+
+
+@dataclass(frozen=True, init=False)
+class MethodSettings:
+    """Any other keyword is an option of the mode. With no `mode`, the checkpoint chooses one.
+
+    A built-in mode ignores the options of the other built-in ones, so one set can serve them all.
+    """
+
+    mode: Mode | None
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+    system: str | None
+    options: Mapping[str, Any]
+
+    def __init__(
+        self,
+        *,
+        mode: str | MethodFunction | Mode | None = None,
+        max_new_tokens: int = 1024,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        system: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> None:
+        check_range("max_new_tokens", max_new_tokens, 1)
+        check_range("temperature", temperature, 0)
+        check_range("top_p", top_p, 0, 1)
+        chosen = mode if mode is None or isinstance(mode, Mode) else load_mode(mode)
+        if chosen and (taken := chosen.parameters.keys() & _SETTINGS):
+            raise InputError(f"{chosen} has an option {min(taken)}, as every mode has: rename it")
+        known = chosen.parameters if chosen and not chosen.is_built_in else OPTIONS
+        vars(self).update(
+            mode=chosen,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            system=system,
+            options=parse_options({**(options or {}), **more}, known, chosen),
+        )
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        return Sampling(
+            max_new_tokens=self.max_new_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            seed=self.seed,
+        )
+
+    def recorded(self) -> dict[str, Any]:
+        """As a run folder keeps them: flat, and as JSON."""
+        named = {each.name: getattr(self, each.name) for each in fields(self)}
+        return jsonable(named | {"mode": self.mode and self.mode.name} | named.pop("options"))
+
+
+_SETTINGS = {each.name for kind in (MethodSettings, ModelSettings) for each in fields(kind)}
+
+
+def parse_options(
+    given: Mapping[str, Any], known: Mapping[str, Parameter], mode: Mode | None
+) -> dict[str, Any]:
+    """An error lists the options that there are."""
+    try:
+        if unknown := given.keys() - known.keys():
+            raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")
+        return {
+            name: known[name].parse(value)
+            for name, value in given.items()
+            if value is not None or known[name].is_optional
+        }
+    except InputError as error:
+        listed = (mode.parameters if mode else known).values()
+        lines = "".join(f"\n  {each.name}: {each.noun}. {each.help}" for each in listed)
+        owner = mode or "the methods"
+        raise InputError(f"{error}\nThe options of {owner}:{lines or ' none.'}") from error
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """Completes the settings for one model."""
+
+    is_trained: bool  # for Volcano's loop
+    is_remote: bool
+
+    @classmethod
+    def of(cls, model: ModelSettings) -> Defaults:
+        return cls(is_trained_for_volcano(model), bool(model.endpoint))
+
+    def fill(self, settings: MethodSettings) -> MethodSettings:
+        """Gives the settings a mode, and a value for each of its options."""
+        given = settings.options
+        mode = settings.mode or default_mode(**vars(self), options=given)
+        if self.is_remote and any(each.traits.needs_logits for each in mode.methods):
+            raise InputError(
+                f"--mode {mode} blends logits, which an --endpoint does not give. "
+                "Use another mode, or a local model."
+            )
+        unset = {name: self._default(p) for name, p in mode.parameters.items() if name not in given}
+        return settings if settings.mode and not unset else replace(settings, mode=mode, **unset)
+
+    def _default(self, parameter: Parameter) -> Any:
+        if parameter.default is REQUIRED:
+            raise InputError(f"{flag(parameter.name)} is required: {parameter.noun}")
+        trained = parameter.option.if_trained if self.is_trained else None
+        return parameter.default if trained is None else trained

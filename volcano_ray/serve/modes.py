@@ -1,0 +1,81 @@
+"""The modes that a service offers. A request picks among them by name, and imports nothing."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.method import Mode
+from volcano_ray.methods import BUILT_IN, OPTIONS, known_mode, load_mode
+from volcano_ray.methods.settings import MethodSettings, parse_options
+from volcano_ray.serve.errors import ApiError, unsupported
+
+
+class Modes:
+    def __init__(self, mode: str | Sequence[str] = (), **defaults: Any) -> None:
+        """`mode` names the user's own methods. The other keywords are as `MethodSettings` has."""
+        loaded = map(load_mode, [mode] if isinstance(mode, str) else mode)
+        own = [m for each in loaded for m in each.methods if m not in BUILT_IN.values()]
+        self._methods = BUILT_IN | {each.name: each for each in own}
+        if clash := next((m for m in own if self._methods[m.name].function != m.function), None):
+            raise InputError(f"two of the methods are named {clash.name}: rename one")
+        shared = {
+            f.name: defaults.pop(f.name) for f in fields(MethodSettings) if f.name in defaults
+        }
+        defaults |= shared.pop("options", {})
+        self._shared = MethodSettings(**shared)
+        theirs = {name: parameter for each in own for name, parameter in each.parameters.items()}
+        parse_options(
+            {k: v for k, v in defaults.items() if k not in theirs}, OPTIONS | theirs, None
+        )
+        self._options: dict[str, dict[str, Any]] = {}
+        for method in self._methods.values():
+            # A name that a user's method has too is set for that method alone.
+            names = method.parameters.keys() & defaults.keys() - (() if method in own else theirs)
+            given = {name: defaults[name] for name in names}
+            self._options[method.name] = parse_options(given, method.parameters, None)
+        for each in self.listed():  # so that a fault in one shows at the start
+            self._settings(each, {})
+
+    def listed(self) -> list[Mode]:
+        """Each method, and each that revises over each that weighs a history. Any pair runs."""
+        methods = self._methods.values()
+        pairs = (
+            f"{outer.name}+{inner.name}"
+            for outer in methods
+            for inner in methods
+            if outer.revises
+            and outer.is_built_in
+            and inner.is_built_in
+            and "alpha" in inner.trace_keys
+        )
+        return [known_mode(name, self._methods) for name in (*self._methods, *pairs)]
+
+    def named(self, name: str) -> Mode:
+        try:
+            return known_mode(name[:1000], self._methods)
+        except InputError as error:
+            raise ApiError(404, str(error), "model_not_found", "model") from None
+
+    def settings(
+        self, mode: Mode, shared: dict[str, Any], options: Mapping[str, Any]
+    ) -> MethodSettings:
+        """For one request. `shared` are the settings that every mode has."""
+        for name, value in options.items():
+            if not (parameter := mode.parameters.get(name)) or not parameter.is_online:
+                raise unsupported(name, f" by the model {mode}")
+            try:
+                parsed, most = parameter.parse(value), parameter.option.high_online
+                if parameter.is_number and (parsed or 0) > most:
+                    raise InputError(f"{name} must be at most {most}")
+            except InputError as error:
+                raise ApiError(400, str(error).lstrip("-"), "invalid_value", name) from None
+        overridden = {n: None for n, p in mode.parameters.items() if p.option.replaces in options}
+        if shared.get("temperature", self._shared.temperature):  # asking again gives another draw
+            shared.setdefault("seed", random.getrandbits(63))
+        return self._settings(mode, overridden | dict(options) | shared)
+
+    def _settings(self, mode: Mode, given: Mapping[str, Any]) -> MethodSettings:
+        options = {k: v for each in mode.methods for k, v in self._options[each.name].items()}
+        return replace(self._shared, mode=mode, **options | dict(given))
