@@ -240,7 +240,8 @@ def test_images_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
     PIL.Image.new("1", (13_000, 13_000)).save(tmp_path / "wide.png")
     PIL.Image.new("1", (14_000, 14_000)).save(tmp_path / "wider.png")
     script = (
-        "import resource, sys; from volcano_ray import SampleError, images\n"
+        "import resource, sys; from volcano_ray import SampleError\n"
+        "from volcano_ray.core import images\n"
         "resource.setrlimit(resource.RLIMIT_DATA, (100 * 2**20,) * 2)\n"
         "for path in sys.argv[1:]:\n"
         "    try: images.decode(images.load_image(path))\n"

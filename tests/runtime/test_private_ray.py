@@ -88,7 +88,10 @@ def test_a_poison_row_fails_alone_in_a_job_of_one_block(user, tmp_path):
         if echo(body, number) == "Poison":
             for process in psutil.Process(drivers[0].pid).children(recursive=True):
                 with suppress(psutil.Error):
-                    if any(w in " ".join(process.cmdline()) for w in ("RunWorker", "batch.alone")):
+                    if any(
+                        w in " ".join(process.cmdline())
+                        for w in ("RunWorker", "batch.single_process")
+                    ):
                         process.kill()
         return echo(body, number)
 
