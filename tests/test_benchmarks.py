@@ -35,8 +35,10 @@ def test_the_stand_in_tokenizer_gives_the_real_one_s_lengths(toy, llava):
         assert text_tokens(toy, text) == pytest.approx(text_tokens(llava, text), abs=2)
 
 
-@pytest.mark.parametrize(("workload", "tokens"), [("pope-loop", 36 * 75), ("snowball", 2 * 32)])
-def test_every_system_does_the_same_work(toy_folder, workload, tokens):
+@pytest.mark.parametrize(
+    ("workload", "asked", "each"), [("pope-loop", 36, 75), ("snowball", 2, 32)]
+)
+def test_every_system_does_the_same_work(toy_folder, workload, asked, each):
     options = [
         "--model",
         toy_folder,
@@ -48,6 +50,10 @@ def test_every_system_does_the_same_work(toy_folder, workload, tokens):
         2,
     ]
     result = json.loads(python("benchmarks/throughput.py", workload, *options, "--json"))
-    assert result["new_tokens"] == result["peers"]["batched"]["new_tokens"] == tokens
-    assert result["questions_per_second"] == result["questions"] / result["seconds"]
+    systems = {"engine": result} | result["peers"]
+    assert {name: (done["questions"], done["new_tokens"]) for name, done in systems.items()} == {
+        "engine": (asked, asked * each),
+        "batched": (asked, asked * each),
+        "one-at-a-time": (2, 2 * each),
+    }
     assert all(peer["same_answers"] > 0.8 for peer in result["peers"].values())

@@ -23,11 +23,19 @@ def head():
         yield running
 
 
-@pytest.mark.parametrize(("index", "printed"), [(0, "'initial'"), (1, " "), (2, "'error': None")])
+@pytest.mark.parametrize(("index", "printed"), [(0, "'initial'"), (2, "'error': None")])
 def test_the_python_api(head, tmp_path, index, printed):
     (tmp_path / "photo.jpg").write_bytes(photo(0).data)
     example = examples("commands.md")[index]
     assert printed in head.call(sys.executable, "-c", example, cwd=tmp_path)[0]
+
+
+def test_the_streaming_example_prints_the_whole_answer(tmp_path, monkeypatch, capsys):
+    (tmp_path / "photo.jpg").write_bytes(photo(0).data)
+    monkeypatch.chdir(tmp_path)
+    exec(examples("commands.md")[1], names := {})
+    whole = names["Replica"]().ask("photo.jpg", "Describe it.", mode="direct", max_new_tokens=40)
+    assert capsys.readouterr().out.strip() == whole.text != ""
 
 
 def test_adding_a_task(head, tmp_path):

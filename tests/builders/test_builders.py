@@ -73,7 +73,9 @@ def turns_of(file):
 def test_pope_s_splits_follow_their_rules(head, coco, truth, tmp_path):
     out = tmp_path / "pope"
     log = head.submit("--", "jobs/build_pope.py", *coco, "--out", out)
-    assert f"Dropped {120 - len(truth)} of 120: no annotated object" in log or len(truth) == 120
+    assert "Dropped 2 of 120: no annotated object" in log
+    unmarked = {file.name for file in shared("coco/val2014").iterdir()} - truth.keys()
+    assert {row["id"] for row in lines_of(out / "dropped.jsonl")} == unmarked
     asked = defaultdict(lambda: defaultdict(list))
     for row in (sample.columns for sample in read("pope", out)):
         thing = thing_in(row["question"])
