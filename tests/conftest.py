@@ -95,7 +95,9 @@ def s3(monkeypatch):
         "AWS_EC2_METADATA_DISABLED": "true",
     }.items():
         monkeypatch.setenv(name, value)
-    filesystem = fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True)
+    filesystem = fs.S3FileSystem(
+        access_key="test", secret_key="test", endpoint_override=endpoint, allow_bucket_creation=True
+    )
     filesystem.create_dir("bucket")
     yield filesystem
     storage._bucket.cache_clear()

@@ -1,6 +1,7 @@
 """The files in cluster/, and jobs on several nodes, under the autoscaler and on S3."""
 
 import json
+import os
 import re
 from collections import Counter
 
@@ -8,7 +9,6 @@ import psutil
 import pytest
 import yaml
 from jsonschema import Draft4Validator
-from moto.server import ThreadedMotoServer
 from pyarrow import fs
 
 from tests.batch.test_batch import rows_written, write_questions
@@ -72,6 +72,7 @@ def test_the_serve_configs_and_the_image_name_what_exists():
             0
         ].model
     copied = re.findall(r"^COPY (.*) \S+$", (ROOT / "cluster/Dockerfile").read_text(), re.MULTILINE)
+    assert "volcano_ray" in copied
     assert all((ROOT / name).exists() for line in copied for name in line.split())
     ray_version = re.search("^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
     assert config("ray-cluster.yaml")["spec"]["rayVersion"] == ray_version
@@ -198,46 +199,23 @@ def test_the_autoscaler_goes_from_zero_to_two_and_back_and_a_lost_node_loses_no_
 
 
 @pytest.mark.slow
-def test_input_images_and_run_folder_on_s3(toy, toy_folder, tmp_path):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    keys = {
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_ENDPOINT_URL": endpoint,
-    }
-    unasked = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
-    try:
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in unasked.items():
-                patch.setenv(name, value)
-            s3 = fs.S3FileSystem(
-                access_key="test",
-                secret_key="test",
-                endpoint_override=endpoint,
-                region="us-east-1",
-                allow_bucket_creation=True,
-            )
-        s3.create_dir("bucket")
-        _, rows = write_questions(tmp_path)
-        fs.copy_files(str(tmp_path), "bucket/my photos #1", destination_filesystem=s3)
-        command = ["run", "s3://bucket/my photos #1/questions.jsonl", "--out", "s3://bucket/run"]
-        command += ["--model", toy_folder, "--dtype", "float32", "--max-new-tokens", 4]
-        with ray_head(
-            "--num-cpus=2", "--num-gpus=0", **unasked
-        ) as head:  # only the driver has keys
-            assert head.summary(*command, **keys)["failed"] == 0
-            assert head.summary(*command, **keys)["resumed"] == len(rows)
-            with s3.open_output_stream("bucket/run/.lock") as lock:
-                lock.write(b"another driver")
-            assert (
-                "another run is writing" in head.call("volcano-ray", *command, status=2, **keys)[1]
-            )
-        with s3.open_input_file("bucket/run/answers.jsonl") as file:
-            answers = [json.loads(line)["answer"] for line in file.read().splitlines()]
-    finally:
-        server.stop()
+def test_input_images_and_run_folder_on_s3(s3, toy, toy_folder, tmp_path, monkeypatch):
+    names = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"
+    keys = {name: os.environ[name] for name in names}
+    _, rows = write_questions(tmp_path)
+    fs.copy_files(str(tmp_path), "bucket/my photos #1", destination_filesystem=s3)
+    command = ["run", "s3://bucket/my photos #1/questions.jsonl", "--out", "s3://bucket/run"]
+    command += ["--model", toy_folder, "--dtype", "float32", "--max-new-tokens", 4]
+    for name in keys:  # so that only the driver has them
+        monkeypatch.delenv(name)
+    with ray_head("--num-cpus=2", "--num-gpus=0") as head:
+        assert head.summary(*command, **keys)["failed"] == 0
+        assert head.summary(*command, **keys)["resumed"] == len(rows)
+        with s3.open_output_stream("bucket/run/.lock") as lock:
+            lock.write(b"another driver")
+        assert "another run is writing" in head.call("volcano-ray", *command, status=2, **keys)[1]
+    with s3.open_input_file("bucket/run/answers.jsonl") as file:
+        answers = [json.loads(line)["answer"] for line in file.read().splitlines()]
     assert answers == [
         toy.ask(tmp_path / r["image"], r["question"], max_new_tokens=4).text for r in rows
     ]
