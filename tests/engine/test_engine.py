@@ -267,8 +267,8 @@ def test_an_engine_that_keeps_failing_stops_the_run(toy_folder, monkeypatch):
 def test_ask_takes_pillow_images_and_arrays(toy):
     picture = PIL.Image.open(io.BytesIO(photo(0).data))
     given = (photo(0).data, picture, np.asarray(picture), [picture])
-    assert len({toy.ask(each, "Why?", max_new_tokens=8).text for each in given}) == 1
-    assert toy.ask(None, "Why?", max_new_tokens=8) != toy.ask(picture, "Why?", max_new_tokens=8)
+    (text,) = {toy.ask(each, "Why?", max_new_tokens=8).text for each in given}
+    assert text != toy.ask(photo(1).data, "Why?", max_new_tokens=8).text
 
 
 def test_ask_works_from_threads_and_inside_a_running_loop(toy):

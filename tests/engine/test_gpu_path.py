@@ -108,6 +108,7 @@ def test_the_attention_of_gpus_with_no_triton(toy_folder, monkeypatch):
         complete(small_engine(toy_folder, 1000), *requests)
         return [request.blend.steps for request in requests]
 
-    expected = logits()
-    monkeypatch.setattr(torch_attention, "in_range", lambda _: False)
+    expected, refused = logits(), []
+    monkeypatch.setattr(torch_attention, "in_range", refused.append)  # which gives None
     torch.testing.assert_close(logits(), expected, atol=1e-4, rtol=0)
+    assert refused

@@ -171,7 +171,7 @@ def test_continuations_get_transformers_log_probabilities(pair):
     texts = "Yes", "No", "No, there is a cat.", "No, there is none.", "Yes"
     (done,) = complete(engine, replace(fixed(1, asked), continuations=texts))
     for text, score in zip(texts, done.scores, strict=True):
-        ids = engine.family.answer_ids(text)
+        ids = oracle.answer_ids(text)
         expected = oracle.logits(asked, ids).log_softmax(1)[range(len(ids)), ids].sum()
         assert score == pytest.approx(expected.item(), abs=2e-3)
     assert (done.text, done.new_tokens) == ("", 0)

@@ -143,6 +143,8 @@ def test_a_task_end_to_end(head, toy_folder, judge, tmp_path, monkeypatch, name,
         for metric, ends in summary["intervals"].items()
     )
     assert summary["intervals"].keys() == summary["metrics"].keys() != set()
+    if name == "mmbench":  # ten photos are just enough for an interval
+        assert summary["intervals"]["accuracy"]
     paid = len(judge.requests)
     again = command("score", name, *flags, "--answers", tmp_path / "out")
     assert (again["metrics"], again["groups"], len(judge.requests)) == (

@@ -38,7 +38,8 @@ def test_mmhal_reads_the_volcano_authors_copy():
         samples = task("mmhal", shared(data)).read(True).samples
         return [(s.id, s.images, s.columns["question"], s.columns["gt_answer"]) for s in samples]
 
-    assert asked("mmhal/volcano_MMHal-bench.json") == asked("mmhal/response_template.json")
+    assert len(official := asked("mmhal/response_template.json")) == 96
+    assert asked("mmhal/volcano_MMHal-bench.json") == official
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_mmbench_images_prompts_and_dimensions():
     data = shared("mmbench/mmbench_dev_mini.tsv")
     summary = score("mmbench", data, shared("mmbench/llava-v1.5-13b_dev_20230712.tsv"))
     assert summary["metrics"] == {"accuracy": 0.6}
-    assert {"CP", "FP-S", "FP-C", "AR", "RR", "LR"} & summary["groups"].keys()
+    assert set(filter(str.isupper, summary["groups"])) == {"CP", "FP-S", "FP-C", "RR", "LR"}
     questions = task("mmbench", data).read(True)
     assert (len(questions.samples), len({sample.images for sample in questions.samples})) == (
         39,

@@ -148,7 +148,7 @@ def test_all_of_pope_is_small_enough_and_stands_beside_the_paper(tmp_path):
     ]
     run = saved_run(tmp_path / "run", "pope", {"data": shared("pope"), "images": tmp_path}, traces)
     with opened(report_of(run)) as page:
-        assert "88.2" in page.locator("tr", has_text="Volcano 7B").inner_text()
+        assert "88.2" in page.locator("tr", has_text="Volcano 7B (Lee et al.").inner_text()
         assert page.get_by_role("button", name="fixed 4,500").is_visible()
         assert page.locator(".case img").count() == 25
     assert (run / "report.html").stat().st_size < 30 * 10**6

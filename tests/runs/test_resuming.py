@@ -177,8 +177,10 @@ def test_an_id_repeated_late_is_named_and_the_mended_input_resumes(file, out, me
 
 
 def test_ids_whose_hashes_are_equal_are_not_repeats(file, out, monkeypatch):
-    monkeypatch.setattr(repeats, "hash", len, raising=False)
+    hashed = set()
+    monkeypatch.setattr(repeats, "hash", lambda id: hashed.add(id) or len(id), raising=False)
     echo_rows(out, file)
+    assert hashed == {row["id"] for row in ROWS}
     assert_whole(out)
 
 

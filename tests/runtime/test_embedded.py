@@ -96,7 +96,7 @@ def test_ask_prints_its_trace_and_says_which_mode_it_chose(alone, toy, toy_folde
         "model": str(toy_folder),
     }
     assert "Mode: anchor" in err
-    assert not re.search(r"\| +ray$", err, re.MULTILINE)
+    assert set(re.findall(r"\| +(ray|torch)$", err, re.MULTILINE)) == {"torch"}
 
 
 @pytest.mark.parametrize(
@@ -120,4 +120,5 @@ def test_a_dashboard_address_is_explained(alone):
 def test_help_imports_nothing_heavy(alone):
     out, err = alone.call(sys.executable, "-X", "importtime", "-m", "volcano_ray", "--help")
     assert "demo" in out
-    assert not re.search(r"\| +(ray|torch|transformers|pyarrow|numpy)$", err, re.MULTILINE)
+    imported = set(re.findall(r"\| +(\w+)$", err, re.MULTILINE))
+    assert imported & {"typer", "ray", "torch", "transformers", "pyarrow", "numpy"} == {"typer"}

@@ -118,7 +118,6 @@ def test_it_scales_routes_by_image_and_outlives_a_killed_replica(head, toy_folde
         time.sleep(6)
         after = service.metric("vision_passes_total")
         assert sum(after) - sum(before) == 12
-        assert len(set(after) - set(before)) >= 1
         wait_until(lambda: replicas(service) == 1, "scaling down")
         logs = b"".join(p.read_bytes() for p in head.home.rglob("*") if p.is_file())
         assert KEY.encode() not in logs

@@ -87,6 +87,9 @@ class SmolVlmOracle(Oracle):
         super().__init__(model, dtype)
         self.processor = AutoProcessor.from_pretrained(model)
 
+    def answer_ids(self, text):
+        return self.processor.tokenizer.encode(f" {text}", add_special_tokens=False)
+
     def inputs(self, chat, tiles=False):
         messages = [
             {
@@ -118,6 +121,9 @@ class LlavaOracle(Oracle):
         spec = ModelProto.FromString((folder / "tokenizer.model").read_bytes())
         spec.normalizer_spec.add_dummy_prefix = False
         self.unmarked = sentencepiece.SentencePieceProcessor(model_proto=spec.SerializeToString())
+
+    def answer_ids(self, text):
+        return self.pieces.encode(text)
 
     def inputs(self, chat):
         prompt = (chat.system or VICUNA) + " "

@@ -35,7 +35,7 @@ def test_only_the_first_worker_reads_the_decoder(toy_folder, tmp_path):
     first, second = load_on_two_workers(toy_folder, tmp_path)
     stored = {canonical(n): t for n, t in load_file(toy_folder / "model.safetensors").items()}
     decoder = {name for name in stored if name.startswith(("text.", "head."))}
-    assert decoder == set(first["read"]) - set(second["read"])
+    assert decoder == set(first["read"]) - set(second["read"]) != set()
     gathered = torch.load(tmp_path / "0.pt")  # half of each comes from the second worker
     torch.testing.assert_close({n: gathered[n] for n in decoder}, {n: stored[n] for n in decoder})
 
