@@ -14,10 +14,10 @@ COPY jobs jobs
 # boto3 is for Ray's autoscaler on AWS.
 RUN pip install --no-cache-dir --constraint constraints.txt ".[demo,serve,train]" boto3
 
-# NVIDIA's runtime gives a container only what these name, and Ray's launcher passes no --gpus.
+# Ray's launcher passes no --gpus, so without these NVIDIA's runtime gives the container no GPU.
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# GKE mounts the driver here, and leaves it to the image to look.
+# GKE mounts the driver here, and does not add it to the search paths.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PATH=$PATH:/usr/local/nvidia/bin
 # Ray would run its workers at nice 15, where any other busy process starves them.

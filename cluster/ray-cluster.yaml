@@ -18,8 +18,8 @@ spec:
           - name: head
             image: REGISTRY/volcano-ray:0.1.0
             env:
-              - {name: VOLCANO_RAY_MAX_GPUS, value: "8"} # what the workers below come to
-              - {name: NVIDIA_VISIBLE_DEVICES, value: void} # or on a GPU node it would take them all
+              - {name: VOLCANO_RAY_MAX_GPUS, value: "8"} # the workers' GPUs in all: keep it equal to maxReplicas
+              - {name: NVIDIA_VISIBLE_DEVICES, value: void} # so that the head claims no GPU of its node
             resources:
               limits: {cpu: "4", memory: 16Gi}
             volumeMounts:

@@ -1,4 +1,4 @@
-# POPE on the cluster of ray-cluster.yaml. Applying it again, once deleted, resumes the run.
+# POPE on the cluster of ray-cluster.yaml. To resume the run, delete the job and apply it again.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

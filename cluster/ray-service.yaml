@@ -30,12 +30,12 @@ spec:
             - name: head
               image: REGISTRY/volcano-ray:0.1.0
               env:
-                - &most {name: VOLCANO_RAY_MAX_GPUS, value: "8"} # what the workers below come to
+                - &most {name: VOLCANO_RAY_MAX_GPUS, value: "8"} # the workers' GPUs in all: keep it equal to maxReplicas
                 - &key
                   name: VOLCANO_RAY_API_KEY
                   valueFrom:
                     secretKeyRef: {name: volcano-ray-api, key: key}
-                - {name: NVIDIA_VISIBLE_DEVICES, value: void} # or on a GPU node it would take them all
+                - {name: NVIDIA_VISIBLE_DEVICES, value: void} # so that the head claims no GPU of its node
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts: &mounts

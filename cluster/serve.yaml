@@ -2,7 +2,7 @@
 # Other machines are refused unless VOLCANO_RAY_API_KEY is set where Ray was started.
 proxy_location: HeadOnly
 http_options:
-  host: 127.0.0.1 # left out, it would be every address
+  host: 127.0.0.1 # without this line, Serve listens on every address
   port: 8000
 applications:
   - name: default
