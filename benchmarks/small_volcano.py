@@ -1,9 +1,9 @@
 """Builds data from COCO photos, trains SmolVLM-256M for the loop, and tests it on other photos.
 
-python benchmarks/small_volcano.py ../shared/data runs/small-volcano
+python benchmarks/small_volcano.py DATA runs/small-volcano
 
-The same command resumes. The model is OUT/RECIPE. Of several --recipes, the best on the
-validation photos is tested.
+docs/results.md says which public files DATA holds. The same command resumes. The model is
+OUT/RECIPE. Of several --recipes, the best on the validation photos is tested.
 """
 
 import argparse
