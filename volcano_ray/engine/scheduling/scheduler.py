@@ -7,6 +7,7 @@ prefix within one step. Groups may be added or removed only between steps.
 
 import bisect
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from volcano_ray.engine.scheduling.prefix_tree import PrefixTree
 from volcano_ray.engine.scheduling.sequence import Chunk, Sequence, SequenceGroup
@@ -15,6 +16,7 @@ _DECODE_HEADROOM = 32  # slots promised to each sequence at admission; preemptio
 # A new prefix may not take this last share of the pool. Otherwise it would evict the prefix of a
 # question that is between two of its stages.
 _KEPT_FOR_FOLLOW_UPS = 0.2
+_RANK = attrgetter("rank")
 
 
 @dataclass
@@ -88,7 +90,7 @@ class Scheduler:
         return int(self.tree.capacity * _KEPT_FOR_FOLLOW_UPS) // self._limits.step_tokens
 
     def add(self, group: SequenceGroup) -> None:
-        bisect.insort(self.waiting, group)
+        bisect.insort(self.waiting, group, key=_RANK)
 
     def remove(self, group: SequenceGroup) -> None:
         """Ends or cancels a group. What it computed stays as cache."""
@@ -96,8 +98,10 @@ class Scheduler:
             del self.running[group]
             for sequence in group.sequences:
                 self._release(sequence)
-        elif group in self.waiting[(at := bisect.bisect_left(self.waiting, group)) : at + 1]:
-            del self.waiting[at]
+        else:
+            at = bisect.bisect_left(self.waiting, group.rank, key=_RANK)
+            if group in self.waiting[at : at + 1]:
+                del self.waiting[at]
 
     def reset(self) -> list[SequenceGroup]:
         """Empties the cache, which a failed step spoils. Drops and returns the running groups."""
@@ -108,7 +112,7 @@ class Scheduler:
     def schedule(self) -> Step:
         step = Step()
         self._make_room(step)
-        running = sorted(self.running, key=lambda group: group.rank)
+        running = sorted(self.running, key=_RANK)
         firsts = running[:1] + self.waiting[:1]
         step.minus_priority = min((group.rank.minus_priority for group in firsts), default=0)
         decoding = [group for group in running if group.uncomputed == len(group.sequences)]
