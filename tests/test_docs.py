@@ -1,6 +1,7 @@
 """The docs' Python examples, as they are written."""
 
 import re
+import shutil
 import sys
 
 import pytest

@@ -123,7 +123,7 @@ def test_ablations_are_the_runs_that_they_stand_for(toy):
     assert list(derived["initial only"].values()) == answers(max_rounds=0)
     assert list(derived["no decision"].values()) == answers(decide="none") != answers(max_rounds=0)
     rounds = [
-        {"revision": f"v{n}", "decision": d}
+        {"feedback": "", "revision": f"v{n}", "decision": d, "votes": []}
         for n, d in ((1, "accepted"), (2, "accepted"), (3, "kept"))
     ]
     derived = ablations(

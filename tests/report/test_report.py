@@ -107,7 +107,7 @@ def test_a_sweep_beside_an_older_run_that_records_no_input(data, tmp_path, caplo
     report_of(older)
     assert "The report has no photos" in caplog.text
     with opened(report_of(older, sweep, "--data", data["data"])) as page:
-        assert plot(page, "Beta sweep") == ["beta=0", "0.0", "beta=2", "100.0"]
+        assert plot(page, "Sweep of beta") == ["beta=0", "0.0", "beta=2", "100.0"]
         case = page.locator(".case").nth(3)
         assert case.locator("h3").all_text_contents() == [
             "still wrongolder",

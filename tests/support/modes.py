@@ -1,1 +1,1 @@
-MODES = ["direct", "volcano", "rvd", "vcd", "anchor", "volcano+rvd", "volcano+anchor"]
+MODES = ["direct", "anchor", "volcano", "rvd", "vcd", "volcano+anchor", "volcano+rvd"]

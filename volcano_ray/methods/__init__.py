@@ -12,7 +12,7 @@ from volcano_ray.methods import anchor, direct, rvd, vcd, volcano
 
 BUILT_IN = {
     each.__name__: Method(each)
-    for each in (direct.direct, volcano.volcano, rvd.rvd, vcd.vcd, anchor.anchor)
+    for each in (direct.direct, anchor.anchor, volcano.volcano, rvd.rvd, vcd.vcd)
 }
 OPTIONS = {name: p for each in BUILT_IN.values() for name, p in each.parameters.items()}
 PLAIN = "direct"
