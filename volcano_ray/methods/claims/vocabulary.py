@@ -1,0 +1,80 @@
+"""English nouns that name no object. Any other noun is taken for one, so no object is listed."""
+
+import re
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+COLOURS = _words(
+    "beige black blue brown golden gray green grey orange pink purple red tan teal white yellow"
+)
+
+# Before "of", these only measure what follows: "a pair of shoes", "a blanket of snow".
+_MEASURES = _words(
+    """amount army array assortment bed bit blanket body bunch canopy carpet chunk cloud cluster
+    collection couple crowd curtain dozen expanse field fleet flock flood forest group handful heap
+    herd kind layer line lot mass mix mixture mountain number ocean pack pair patch piece pile
+    portion range river row sea selection series serving set sheet slice sort stack stream stretch
+    strip tower type variety wall wave"""
+)
+
+_PICTURE = """angle backdrop background blur camera caption close-up closeup composition contrast
+    depth detail exposure focus foreground frame glimpse illustration image lens overview
+    perspective photo photograph photographer pic picture portrait scene shot snapshot subject
+    summary view viewer viewpoint"""
+_PLACE = """area back base border bottom center centre corner direction distance east edge end
+    exterior front half horizon indoors inside interior left level mid-air midair middle north
+    outdoors outside place point rear region right side site south space spot surface
+    surroundings tip top vicinity west zone air city cityscape country countryside downtown habitat
+    home landscape nature neighborhood scenery setting terrain town village wild wilderness world"""
+_QUALITY = """accent age appeal balance beauty build character characteristic charm color colour
+    comfort curve decor design effect fashion feel finish flavor form format glow grain height hint
+    hue layout length light lighting look make material model mood motif palette pattern posture
+    pose print purpose scale scheme shade shadow shape sheen size speed stance state stripe style
+    sunlight sunshine taste texture theme tone touch trim value warmth weight width damage wear"""
+_TIME = """afternoon autumn century climate dawn day daylight daytime dusk era evening fall hour
+    minute moment morning night nighttime period season second spring summer sunrise sunset time
+    today weather week winter year"""
+_ACTIVITY = """act approach attempt bite break care catch challenge contact control dance drive
+    effort event exercise flight fun game gaze gesture hit journey jump leisure maneuver match
+    meeting motion move nap party pitch play practice process race rest ride role run serve show
+    skill sleep smile sport step stop stroll stunt swing takeoff task tour traffic transport travel
+    trick trip turn use walk work baseball basketball football golf hockey soccer tennis"""
+_IDEA = """account answer aspect atmosphere basis breed case category cause choice class concept
+    content context culture data description effect example fact factor feature goal history idea
+    impact ingredient interest issue lack life list manner means method mode name need note order
+    origin part question reason result sense service setup source species standard story support
+    system term topic total way whole"""
+_ANYTHING = """accessory addition body component display element entity equipment figure gear item
+    object one other others row set structure stuff thing unit group pair piece couple line layer
+    lot bunch bit number patch variety array mix type kind sort range series amount portion"""
+_WRITING = "brand digit font language letter lettering logo marking message numeral text title word"
+# The models deny these as often when they are there as when they are not.
+_BODY = """arm beak beard belly cheek chest chin ear eye face feather feet finger foot fur hair hand
+    head hooves horn knee lap leg limb lip mane mouth muscle neck nose paw shoulder skin snout tail
+    teeth thumb toe tongue torso tusk waist whisker wing wrist"""
+_MATERIAL = """aluminum asphalt brick ceramic concrete cotton fabric iron leather marble metal
+    plastic porcelain rubber silver steel wood wool"""
+
+_NO_OBJECTS = _words(
+    " ".join(
+        (_PICTURE, _PLACE, _QUALITY, _TIME, _ACTIVITY, _IDEA, _ANYTHING, _WRITING, _BODY, _MATERIAL)
+    )
+)
+_ABSTRACT = re.compile(r"\w{3}(?:[ct]ion|ssion|ment|ness|ity|ism|[ae]nc[ey]|hood|ship|ogy|ety)$")
+
+
+def singulars(noun: str) -> set[str]:
+    """The noun, and whatever it could be the regular plural of."""
+    endings = (("s", ""), ("es", ""), ("ies", "y"), ("ves", "f"), ("ves", "fe"), ("men", "man"))
+    return {noun} | {noun.removesuffix(many) + one for many, one in endings if noun.endswith(many)}
+
+
+def is_measure(noun: str) -> bool:
+    return not _MEASURES.isdisjoint(singulars(noun))
+
+
+def names_object(noun: str) -> bool:
+    return not any(each in _NO_OBJECTS or _ABSTRACT.search(each) for each in singulars(noun))
