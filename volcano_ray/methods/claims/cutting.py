@@ -188,7 +188,8 @@ def _can_end_before(words: list[Word], at: int, is_caption: bool) -> bool:
     if not (opens or word.lower in _STARTS_PREPOSITION):
         return False
     if last.is_noun:
-        return names_object(last.lower) or (word.tag == "PRP" and not is_measure(last.lower))
+        # "A focus" needs its "on", and "a scene" can do without its "with".
+        return names_object(last.lower) or word.lower in ("with", "in", "near", "from", "where")
     is_place = word.tag == "PRP" or word.lower in _STARTS_PREPOSITION
     return is_place and bool(_NEEDS_NO_OBJECT.fullmatch(last.lower))
 

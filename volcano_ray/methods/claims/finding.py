@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from volcano_ray.choices import read_yes_no
 from volcano_ray.methods.claims.phrases import Phrase, clauses, is_plural, noun_phrases
 from volcano_ray.methods.claims.tagging import Sentence, Word
-from volcano_ray.methods.claims.vocabulary import is_measure, names_object, singulars
+from volcano_ray.methods.claims.vocabulary import is_measure, names_object, singulars, with_article
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -94,21 +94,12 @@ def find_mentions(text: str, sentences: Sequence[Sentence], question: str) -> li
     return mentions
 
 
-def with_article(name: str) -> str:
-    return f"{'an' if re.match('[aeio]|u(?!ni|ten|s)', name) else 'a'} {name}"
-
-
 def _thing(words: Sequence[Word], phrase: Phrase, words_before: int) -> Thing:
     name = " ".join(word.lower for word in words[phrase.nouns : phrase.end])
     leading, plural = words[phrase.start : phrase.nouns], is_plural(words[phrase.end - 1])
     described = f"{leading[-1].lower} {name}" if leading and leading[-1].tag == "AJ0" else name
-    first = words[phrase.start].lower
-    if any(word.tag in ("POS", "DPS") for word in leading):
-        alone = ""
-    elif first in ("a", "an", "one", "another") and not plural:
-        alone = with_article(described)
-    else:  # "the grass" and "the bench" cannot be told apart, so neither gets "a"
-        alone = f"the {described}" if first in _DEFINITE and not plural else described
+    is_owned = any(word.tag in ("POS", "DPS") for word in leading)
+    alone = "" if is_owned else described if plural else with_article(described)
     return Thing(name, described, plural, alone, words_before + phrase.nouns)
 
 
@@ -124,7 +115,7 @@ def _is_object(words: Sequence[Word], phrase: Phrase) -> bool:
     before = " ".join(word.lower for word in words[max(phrase.start - 2, 0) : phrase.start])
     is_activity = head.lower.endswith("ing") and words[phrase.start].tag != "AT0"
     return (
-        names_object(head.lower)
+        names_object(head.lower, in_compound=phrase.end - phrase.nouns > 1)
         and head.text[0].isalpha()
         and not (following == "of" and is_measure(head.lower))
         and not is_activity

@@ -7,13 +7,13 @@ adjective, AT0 an article, PRP a preposition, VVZ a verb such as "holds", and so
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from volcano_ray.methods.claims.vocabulary import COLOURS
+from volcano_ray.methods.claims.vocabulary import COLOURS, FOREIGN, singulars
 
 QUOTE = "QUOTE"  # the tag of a quotation, a link or code, each of which is one word
 
@@ -92,12 +92,14 @@ def read_sentences(text: str) -> list[Sentence]:
     return sentences
 
 
-def is_english(sentence: Sentence) -> bool:
+def is_english(words: Sequence[Word]) -> bool:
     """Judged by the share of common English words. Names and quotations do not count."""
-    words = [w for w in sentence.words if w.tag != QUOTE and w.text[0].isalpha()]
-    plain = [w.lower for at, w in enumerate(words) if at == 0 or not w.text[0].isupper()]
-    parts = [part for word in plain for part in word.split("-")]
-    return sum(map(_is_known, parts)) >= _LEAST_KNOWN * len(parts)
+    spelt = [word for word in words if word.tag != QUOTE and word.text[0].isalpha()]
+    plain = [word.lower for word in spelt if not word.text[0].isupper()]
+    parts = [part for word in plain or [w.lower for w in spelt] for part in word.split("-")]
+    known = sum(not _known_words().isdisjoint(singulars(part)) for part in parts)
+    foreign = sum(word.lower in FOREIGN for word in spelt)
+    return known - 2 * foreign >= _LEAST_KNOWN * len(parts)
 
 
 def _split(text: str, start: int, end: int) -> Iterator[list[re.Match[str]]]:
@@ -152,8 +154,11 @@ def _mended(words: list[str], tags: list[str]) -> list[str]:
     return tags[:-2]
 
 
-def _is_known(word: str) -> bool:
-    return word in _tagger().cache
+@cache
+def _known_words() -> frozenset[str]:
+    """The tagger's common words and its nouns. It has no public way to ask."""
+    tagger = _tagger()
+    return frozenset((*tagger.cache, *tagger.LP_m_t[tagger.tag2int["NN"]]))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""English nouns that name no object. Any other noun is taken for one, so no object is listed."""
+"""What a tagger does not know about English nouns. Any noun is an object unless it is ruled out."""
 
 import re
 
@@ -11,6 +11,9 @@ COLOURS = _words(
     "beige black blue brown golden gray green grey orange pink purple red tan teal white yellow"
 )
 
+# Other languages' commonest words, which English has too, in names and loans.
+FOREIGN = _words("con das de del der des die du een ein el en est et il la le les um un una une y")
+
 # Before "of", these only measure what follows: "a pair of shoes", "a blanket of snow".
 _MEASURES = _words(
     """amount army array assortment bed bit blanket body bunch canopy carpet chunk cloud cluster
@@ -19,6 +22,14 @@ _MEASURES = _words(
     portion range river row sea selection series serving set sheet slice sort stack stream stretch
     strip tower type variety wall wave"""
 )
+
+_UNCOUNTABLE = _words(
+    """art artwork attire bark beef bread butter cheese clothing coffee cream dirt foliage food
+    footwear frosting fruit furniture graffiti grass gravel greenery hay headgear ice jewelry juice
+    lettuce luggage meat milk moss mud paint paper pasta pork rain rice salt sand sauce smoke snow
+    soap soil soup spinach steam sugar tea trash water wine"""
+)
+_UNIQUE = _words("ceiling floor ground moon ocean sea sky sun")
 
 _PICTURE = """angle backdrop background blur camera caption close-up closeup composition contrast
     depth detail exposure focus foreground frame glimpse illustration image lens overview
@@ -33,11 +44,12 @@ _QUALITY = """accent age appeal balance beauty build character characteristic ch
     comfort curve decor design effect fashion feel finish flavor form format glow grain height hint
     hue layout length light lighting look make material model mood motif palette pattern posture
     pose print purpose scale scheme shade shadow shape sheen size speed stance state stripe style
-    sunlight sunshine taste texture theme tone touch trim value warmth weight width damage wear"""
+    sunlight sunshine taste texture theme tone touch trim value warmth weight width damage wear
+    aesthetic dark close grandeur gradient crunch"""
 _TIME = """afternoon autumn century climate dawn day daylight daytime dusk era evening fall hour
     minute moment morning night nighttime period season second spring summer sunrise sunset time
     today weather week winter year"""
-_ACTIVITY = """act approach attempt bite break care catch challenge contact control dance drive
+_ACTIVITY = """act approach attempt bite break care catch challenge contact dance drive
     effort event exercise flight fun game gaze gesture hit journey jump leisure maneuver match
     meeting motion move nap party pitch play practice process race rest ride role run serve show
     skill sleep smile sport step stop stroll stunt swing takeoff task tour traffic transport travel
@@ -46,13 +58,13 @@ _IDEA = """account answer aspect atmosphere basis breed case category cause choi
     content context culture data description effect example fact factor feature goal history idea
     impact ingredient interest issue lack life list manner means method mode name need note order
     origin part question reason result sense service setup source species standard story support
-    system term topic total way whole"""
-_ANYTHING = """accessory addition body component display element entity equipment figure gear item
+    system term topic total way whole sale access boundary honor league respect symbol midst"""
+_ANYTHING = """accessory addition cluster chunk body component display element entity equipment figure gear item
     object one other others row set structure stuff thing unit group pair piece couple line layer
     lot bunch bit number patch variety array mix type kind sort range series amount portion"""
 _WRITING = "brand digit font language letter lettering logo marking message numeral text title word"
 # The models deny these as often when they are there as when they are not.
-_BODY = """arm beak beard belly cheek chest chin ear eye face feather feet finger foot fur hair hand
+_BODY = """elbow joint muzzle arm beak beard belly cheek chest chin ear eye face feather feet finger foot fur hair hand
     head hooves horn knee lap leg limb lip mane mouth muscle neck nose paw shoulder skin snout tail
     teeth thumb toe tongue torso tusk waist whisker wing wrist"""
 _MATERIAL = """aluminum asphalt brick ceramic concrete cotton fabric iron leather marble metal
@@ -63,7 +75,11 @@ _NO_OBJECTS = _words(
         (_PICTURE, _PLACE, _QUALITY, _TIME, _ACTIVITY, _IDEA, _ANYTHING, _WRITING, _BODY, _MATERIAL)
     )
 )
-_ABSTRACT = re.compile(r"\w{3}(?:[ct]ion|ssion|ment|ness|ity|ism|[ae]nc[ey]|hood|ship|ogy|ety)$")
+_ABSTRACT = re.compile(r"\w{3}(?:[ct]ion|ssion|ment|ness|ity|ism|[ae]nc[ey]|hood|ship|ogy|ety)$|^mid-")
+_CONCRETE = _words(  # whatever their endings suggest
+    "ambulance appliance garment instrument lotion monument ornament spaceship station"
+)
+_CONCRETE_IN_COMPOUND = _words("case frame light set")  # as in "picture frame"
 
 
 def singulars(noun: str) -> set[str]:
@@ -72,9 +88,21 @@ def singulars(noun: str) -> set[str]:
     return {noun} | {noun.removesuffix(many) + one for many, one in endings if noun.endswith(many)}
 
 
+def with_article(name: str) -> str:
+    """ "A dog", "an owl", "the sky", "grass"."""
+    last = name.rpartition(" ")[2]
+    if last in _UNCOUNTABLE:
+        return name
+    article = "an" if re.match("[aeio]|u(?!ni|ten|s)", name) else "a"
+    return f"{'the' if name in _UNIQUE else article} {name}"
+
+
 def is_measure(noun: str) -> bool:
     return not _MEASURES.isdisjoint(singulars(noun))
 
 
-def names_object(noun: str) -> bool:
-    return not any(each in _NO_OBJECTS or _ABSTRACT.search(each) for each in singulars(noun))
+def names_object(noun: str, *, in_compound: bool = False) -> bool:
+    forms = singulars(noun)
+    if forms & _CONCRETE or (in_compound and forms & _CONCRETE_IN_COMPOUND):
+        return True
+    return not any(each in _NO_OBJECTS or _ABSTRACT.search(each) for each in forms)

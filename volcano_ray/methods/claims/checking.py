@@ -1,0 +1,138 @@
+"""Checks a text against its images: finds its claims, judges them, and corrects the text."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypedDict
+
+from volcano_ray.chat import Conversation, Generator
+from volcano_ray.errors import NoScores
+from volcano_ray.methods.claims import judging
+from volcano_ray.methods.claims.finding import Mention, Thing, find_mentions
+from volcano_ray.methods.claims.judging import Evidence
+from volcano_ray.methods.claims.rewriting import rewrite
+from volcano_ray.methods.claims.tagging import Sentence, is_english, read_sentences
+from volcano_ray.methods.claims.vocabulary import singulars
+
+MIN_SUPPORT = 0.65
+
+_SURE = 1.0  # the log-odds of yes that an object needs to be added to a text
+_SHORT_ANSWER = 4  # words
+_ASKS_FOR_DESCRIPTION = re.compile(
+    r"(?i)\b(?:descri\w+|caption)\b.{0,30}\b(?:image|picture|photo\w*|scene|see)\b"
+    r"|\bwhat(?: is|'s| do you see| can you see) in th(?:e|is) (?:image|picture|photo)\b"
+)
+
+
+class Claim(TypedDict):
+    """One mention of an object. `start` and `end` are offsets in the text that was checked."""
+
+    text: str
+    start: int
+    end: int
+    support: float
+    supported: bool
+
+
+@dataclass(frozen=True)
+class Checked:
+    text: str  # corrected
+    claims: list[Claim]
+    unchecked: str | None = None  # why the text, or a part of it, was not checked
+    added: tuple[str, ...] = ()  # objects that the corrected text names and the first did not
+
+
+async def check_text(
+    model: Generator, chat: Conversation, text: str, *, min_support: float = MIN_SUPPORT
+) -> Checked:
+    """Removes the objects whose support is under `min_support`. `text` answers `chat`."""
+    return await _check(model, chat, text, min_support, adds=False)
+
+
+async def verify_text(
+    model: Generator, chat: Conversation, text: str, *, min_support: float = MIN_SUPPORT
+) -> Checked:
+    """As `check_text`, and a description that lost an object gains those that it had missed."""
+    adds = bool(_ASKS_FOR_DESCRIPTION.search(chat.question))
+    return await _check(model, chat, text, min_support, adds=adds)
+
+
+async def _check(
+    model: Generator, chat: Conversation, text: str, min_support: float, *, adds: bool
+) -> Checked:
+    if not chat.images:
+        return Checked(text, [], "there is no image")
+    sentences, mentions, unchecked = await asyncio.to_thread(_read, text, chat.question)
+    if not mentions:
+        return Checked(text, [], unchecked)
+    counts = Counter(mention.thing for mention in mentions)
+    try:
+        inventory, *answers = await asyncio.gather(
+            judging.inventory(model, chat), *(judging.log_odds(model, chat, t) for t in counts)
+        )
+    except NoScores as error:
+        return Checked(text, [], str(error))
+    listed, odds = _forms(inventory), dict(zip(counts, answers, strict=True))
+    support = {
+        thing: Evidence(
+            odds[thing], _is_among(thing, listed), thing.words_before, count, number == 0
+        ).support
+        for number, (thing, count) in enumerate(counts.items())
+    }
+    unsupported = {thing for thing in counts if support[thing] < min_support}
+    claims = [
+        Claim(
+            text=text[each.start : each.end],
+            start=each.start,
+            end=each.end,
+            support=support[each.thing],
+            supported=each.thing not in unsupported,
+        )
+        for each in mentions
+    ]
+    if not unsupported or len(text.split()) <= _SHORT_ANSWER:
+        return Checked(text, claims, unchecked)
+    added = await _missed(model, chat, text, inventory) if adds else []
+    corrected = await asyncio.to_thread(rewrite, text, sentences, mentions, unsupported, added)
+    return Checked(corrected, claims, unchecked, tuple(thing.described for thing in added))
+
+
+def _read(text: str, question: str) -> tuple[list[Sentence], list[Mention], str | None]:
+    sentences = read_sentences(text)
+    if sentences and not any(is_english(each.words) for each in sentences):
+        return sentences, [], "the text is not in English"
+    # Amid English, a few rare words are more likely a heading than another language.
+    english = [
+        each
+        for each in sentences
+        if is_english(each.words)
+        or (len(each.words) <= _SHORT_ANSWER and text[each.start : each.end].isascii())
+    ]
+    reason = "part of the text is not in English" if len(english) < len(sentences) else None
+    return sentences, find_mentions(text, english, question), reason
+
+
+async def _missed(model: Generator, chat: Conversation, text: str, inventory: str) -> list[Thing]:
+    """The objects of the inventory that the text lacks, and that the model confirms."""
+    said = _forms(text)
+    whole = re.sub(r"[^,.]*$", "", inventory)  # the token limit may have cut its last item
+    mentions = await asyncio.to_thread(lambda: find_mentions(whole, read_sentences(whole), ""))
+    new: list[Thing] = []
+    for mention in mentions:
+        if mention.thing.alone and not _is_among(mention.thing, said):
+            new.append(mention.thing)
+            said |= _forms(mention.thing.name)
+    odds: Sequence[float] = await asyncio.gather(*(judging.log_odds(model, chat, t) for t in new))
+    return [thing for thing, each in zip(new, odds, strict=True) if each >= _SURE]
+
+
+def _forms(text: str) -> set[str]:
+    return {form for word in re.findall(r"[\w-]+", text.lower()) for form in singulars(word)}
+
+
+def _is_among(thing: Thing, forms: set[str]) -> bool:
+    return not forms.isdisjoint(singulars(thing.name.rpartition(" ")[2]))
