@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from volcano_ray.phrases import plural, with_article
-from volcano_ray.scoring.objects import ObjectFinder
+from volcano_ray.core.phrases import plural, with_article
+from volcano_ray.eval.scoring.objects import ObjectFinder
 
 
 class Caption(NamedTuple):

@@ -1,1 +1,12 @@
-MODES = ["direct", "anchor", "volcano", "rvd", "vcd", "volcano+anchor", "volcano+rvd"]
+MODES = [
+    "direct",
+    "anchor",
+    "volcano",
+    "verify",
+    "rvd",
+    "vcd",
+    "volcano+anchor",
+    "volcano+rvd",
+    "verify+anchor",
+    "verify+rvd",
+]

@@ -9,16 +9,16 @@ from rich.table import Table
 from volcano_ray.cli.printing import output, plain, show_answer
 from volcano_ray.core.extraction import read_yes_no
 from volcano_ray.core.sample import Outcome, Sample
-from volcano_ray.eval.demo import LOOP_PHOTO, LOOP_QUESTION, SETTINGS
+from volcano_ray.eval.demo import PHOTO, QUESTION, SETTINGS
 
 
 def show_demo(
     samples: Sequence[Sample], outcomes: Sequence[Outcome], summary: Mapping[str, Any]
 ) -> None:
-    output.rule("Volcano: critique, revise, decide")
-    output.print(f"Photo: {LOOP_PHOTO}. {LOOP_QUESTION}\n")
+    output.rule("verify: the model checks its own description")
+    output.print(f"Photo: {PHOTO}. {QUESTION}\n")
     show_answer(outcomes[0].answer or "", outcomes[0].trace or {})
-    output.print("\nThe loop helps only a model that was trained for it, such as Volcano 7B.\n")
+    output.print()
 
     output.rule("A snowball: is the object there, after a false claim?")
     table = Table("photo", "the false claim", *SETTINGS, box=box.SIMPLE)

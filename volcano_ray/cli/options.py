@@ -13,7 +13,7 @@ from volcano_ray.cli.methods import PREFIX, give_signature, keyword, option_flag
 from volcano_ray.core import settings
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.methods import BUILT_IN, OPTIONS
+from volcano_ray.methods import BUILT_IN, CHECK, OPTIONS
 from volcano_ray.methods.settings import MethodSettings, parse_options
 
 Command = Callable[..., None]
@@ -132,6 +132,7 @@ _PANELS = {
     "Judge": _JUDGE_FLAGS,
     "Model": _MODEL_FLAGS,
     "Method": _METHOD_FLAGS,
+    "Check": {"set": _METHOD_FLAGS["set"]},
 }
 
 
@@ -205,8 +206,8 @@ def with_flags(*panels: str) -> Callable[[Command], Command]:
         for panel in panels
         for name, (kind, text) in _PANELS[panel].items()
     ]
-    if "Method" in panels:
-        added += option_flags(BUILT_IN.values())
+    if "Method" in panels or "Check" in panels:
+        added += option_flags(BUILT_IN.values() if "Method" in panels else CHECK.methods)
 
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "chosen"]

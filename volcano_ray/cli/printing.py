@@ -11,7 +11,16 @@ from rich.table import Table
 from rich.text import Text
 
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.core.trace import Trace, Vote, by_kind, initial_in, loop_in, weights_in
+from volcano_ray.core.trace import (
+    Checks,
+    Trace,
+    Vote,
+    by_kind,
+    checks_in,
+    initial_in,
+    loop_in,
+    weights_in,
+)
 from volcano_ray.methods.settings import MethodSettings
 
 output = Console(markup=False, emoji=False, highlight=False)
@@ -64,7 +73,9 @@ def show_answer(answer: str, trace: Trace) -> None:
     if (weights := weights_in(trace)) and any(weights["alpha"]):
         weighed = zip(weights["tokens"], weights["alpha"], strict=True)
         steps.add_row("alpha", plain(" ".join(f"{t.strip()}({a:.2f})" for t, a in weighed if t)))
-    if (initial := initial_in(trace)) is not None:
+    if checks := checks_in(trace):
+        _add_checks(steps, trace["initial"], checks)
+    elif (initial := initial_in(trace)) is not None:
         steps.add_row("initial", plain(initial))
     if loop := loop_in(trace):
         for number, each in enumerate(loop["rounds"], 1):
@@ -80,6 +91,40 @@ def show_answer(answer: str, trace: Trace) -> None:
     output.print(plain(answer, "bold"), soft_wrap=True)
     if trace["truncated"]:
         note(f"Reached the token limit in: {', '.join(trace['truncated'])}.")
+
+
+def _add_checks(steps: Table, initial: str, checks: Checks) -> None:
+    """The brackets show where there is no colour."""
+    marked, at = Text(), 0
+    unsupported = [claim for claim in checks["claims"] if not claim["supported"]]
+    for claim in unsupported:
+        marked += plain(initial[at : claim["start"]]) + plain(f"[{claim['text']}?]", "bold red")
+        at = claim["end"]
+    steps.add_row("initial", marked + plain(initial[at:]))
+    for name, wanted in (("unsupported", False), ("supported", True)):
+        some = (claim for claim in checks["claims"] if claim["supported"] == wanted)
+        if listed := dict.fromkeys(f"{c['text'].lower()} {c['support']:.2f}" for c in some):
+            steps.add_row(name, plain(", ".join(listed)))
+    if checks.get("added"):
+        steps.add_row("added", plain(", ".join(checks["added"])))
+    if reason := checks.get("unchecked"):
+        steps.add_row("unchecked", plain(reason, "yellow"))
+
+
+def show_claims(summary: Mapping[str, Any]) -> None:
+    if not (claims := summary.get("claims")):
+        return
+    if claims["checked"]:
+        output.print(
+            f"{claims['with_unsupported']:,} of {claims['checked']:,} checked rows "
+            f"({claims['unsupported_share']:.1%}) had an unsupported claim."
+        )
+    if commonest := [f"{text} ({rows:,})" for text, rows in claims["commonest"].items()]:
+        output.print(plain(f"Commonest: {', '.join(commonest[:10])}"))
+    if claims["unchecked"]:
+        output.print(
+            f"{claims['unchecked']:,} rows were not checked: see `unchecked` in the trace."
+        )
 
 
 def _vote(vote: Vote) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from volcano_ray.cli.printing import note, output, plain
+from volcano_ray.cli.printing import note, output, plain, show_claims
 
 Shares = Collection[str]
 _NO_INTERVAL = "A figure has no interval if it rests on too few photos, or if they all score alike."
@@ -40,6 +40,8 @@ def show_scores(summary: Mapping[str, Any], shares: Shares) -> None:
         add(label, {name: ends and ends[end] for name, ends in ranges.items()}, "dim")
     if summary["official"]:
         add("official rule", summary["official"])
+    for name, control in summary.get("controls", {}).items():
+        add(name, control["metrics"])
     output.print(table)
     if variants:
         _show_variants(variants, shares)
@@ -90,18 +92,21 @@ def _show_run(run: Mapping[str, Any]) -> None:
 
 def _show_variants(variants: Mapping[str, Any], shares: Shares) -> None:
     """The interval and the p-value are of the first metric."""
-    first, *others = list(next(iter(variants.values()))["metrics"])[:3] or [""]
+    first, *others = list(next(iter(variants.values()))["metrics"])[:4] or [""]
     headings = (first, "95% interval", *others, "fixed", "broken", "p")
     table = Table("", *headings, box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+
+    def figures(each: Mapping[str, Any]) -> list[str]:
+        pair = (_number(each[key].get(first), first in shares) for key in ("metrics", "intervals"))
+        return [*pair, *(_number(each["metrics"].get(name), name in shares) for name in others)]
+
     for label, each in variants.items():
         against = each["against_first"]
-        table.add_row(
-            plain(label),
-            *(_number(each[key].get(first), first in shares) for key in ("metrics", "intervals")),
-            *(_number(each["metrics"].get(name), name in shares) for name in others),
-            *(str(against[key]) for key in ("fixed", "broken")),
-            f"{against['metrics'].get(first, {}).get('p_value', 1):.3f}",
-        )
+        p_value = against["metrics"].get(first, {}).get("p_value", 1)
+        counts = (str(against[key]) for key in ("fixed", "broken"))
+        table.add_row(plain(label), *figures(each), *counts, f"{p_value:.3f}")
+        for name, control in each.get("controls", {}).items():
+            table.add_row(plain(f"  {name}"), *figures(control), style="dim")
     output.print(table)
 
 
@@ -122,8 +127,10 @@ def _show_counts(summary: Mapping[str, Any]) -> None:
     if judge := summary.get("judge"):
         said = judge.get("grades") or f"{judge['model']}, with the prompt {judge['prompt']}"
         output.print(plain(f"Judge: {said}."))
+    show_claims(summary)
     if effect := summary.get("loop_effect"):
-        output.print(f"The loop fixed {effect['fixed']:,} answers and broke {effect['broken']:,}.")
+        who = "Checking" if "claims" in summary else "The loop"
+        output.print(f"{who} fixed {effect['fixed']:,} answers and broke {effect['broken']:,}.")
     if loop := summary.get("loop"):
         stops = ", ".join(f"{count:,} {reason}" for reason, count in loop["stops"].items())
         output.print(f"It revised {loop['revised']:,}. Stops: {stops}.")

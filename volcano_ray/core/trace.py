@@ -46,6 +46,24 @@ class Loop(TypedDict):
     stop: Decision | Literal["max_rounds"]
 
 
+class Claim(TypedDict):
+    """One mention of an object. `start` and `end` are offsets in the trace's `initial`."""
+
+    text: str
+    start: int
+    end: int
+    support: float
+    supported: bool
+
+
+class Checks(TypedDict):
+    """The claims of a text, each judged against the image."""
+
+    claims: list[Claim]
+    unchecked: str | None  # why the text, or a part of it, was not checked
+    added: list[str]  # objects that the answer names and the checked text did not
+
+
 def weights_of(completion: Completion) -> Weights:
     return {
         "tokens": [token.text for token in completion.tokens],
@@ -73,10 +91,17 @@ def loop_in(trace: Trace | None) -> Loop | None:
     return None
 
 
+def checks_in(trace: Trace | None) -> Checks | None:
+    match trace:
+        case {"initial": str(), "claims": list(claims)} if _all_are(Claim, claims):
+            return cast("Checks", trace)
+    return None
+
+
 def by_kind(trace: Trace) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its keys that are of the kinds above, and the method's own."""
     known = {"mode", "truncated", "usage", *["initial"] * (initial_in(trace) is not None)}
-    for kind, read in ((Weights, weights_in), (Loop, loop_in)):
+    for kind, read in ((Weights, weights_in), (Loop, loop_in), (Checks, checks_in)):
         known.update(kind.__annotations__ if read(trace) else ())
     own = {key: value for key, value in trace.items() if key not in known and value != []}
     return {key: trace[key] for key in trace if key in known}, own

@@ -34,6 +34,10 @@ class ColumnNames(NamedTuple):
     def given(self) -> dict[str, str]:
         return {usual: name for usual, name in self._asdict().items() if name}
 
+    def asked_as(self) -> str:
+        """The output's column for the question."""
+        return "question"
+
     def known(self) -> tuple[str, ...]:
         """For a reader, which finds these whatever their case."""
         return (*self.given().values(), *COLUMNS)
@@ -131,6 +135,22 @@ class DatasetColumnNames(ColumnNames):
 
     def _spelt(self, name: str) -> str:
         return name
+
+
+class TextColumnNames(ColumnNames):
+    """For `check`, whose text stands where the question would."""
+
+    def asked_as(self) -> str:
+        return self._spelt(self.question or "text")
+
+    def sample(self, id: str | int, cells: Mapping[str, Any]) -> Sample:
+        text = cells.get("question")
+        if not isinstance(text, str) or not text.strip():
+            return Sample(id, error=f"`{self.asked_as()}` must hold a text, not {text!r:.60}")
+        return super().sample(id, cells)
+
+    def _option(self, usual: str) -> str:
+        return super()._option("text" if usual == "question" else usual)
 
 
 def used_columns(names: Collection[str]) -> set[str]:

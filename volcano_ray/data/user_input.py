@@ -12,7 +12,7 @@ from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.sample import Sample
 from volcano_ray.data.chunks import Chunk, Position, row_digest, row_text
-from volcano_ray.data.columns import ColumnNames, used_columns
+from volcano_ray.data.columns import ColumnNames, TextColumnNames, used_columns
 from volcano_ray.data.embedded import name_of, set_aside
 from volcano_ray.data.files import InputFile, find_files
 from volcano_ray.data.formats import Mark, Row, TableFile
@@ -40,8 +40,10 @@ class UserInput:
         id_column: str | None = None,
         image_column: str | None = None,
         question_column: str | None = None,
+        text_column: str | None = None,
     ) -> None:
-        self._names = ColumnNames(id_column, image_column, question_column)
+        kind = TextColumnNames if text_column else ColumnNames
+        self._names = kind(id_column, image_column, text_column or question_column)
         self._choices = [question, limit, *self._names]
         self._name, self._question, self._limit = storage.absolute(inputs[0]), question, limit
         self._files = find_files(list(inputs), has_question=question is not None)
@@ -157,7 +159,7 @@ class _Filling:
             raise InputError(f"{place}: the id {id!r} is already used at {first}")
         chunk.places[str(id)] = place
         sample = self._names.sample(str(id) if isinstance(id, float) else id, cells)
-        sample = set_aside(_with_columns(sample, cells), self._keep)
+        sample = set_aside(_with_columns(sample, cells, self._names.asked_as()), self._keep)
         self._size += len(text := row_text(sample))
         chunk.samples.append(sample)
         chunk.digests.append(row_digest(text))
@@ -178,12 +180,12 @@ def _has_changed(file: InputFile) -> bool:
     return file.stamp is not None and (now is None or now[:2] != file.stamp[:2])
 
 
-def _with_columns(sample: Sample, cells: dict[str, object]) -> Sample:
+def _with_columns(sample: Sample, cells: dict[str, object], asked_as: str) -> Sample:
     used = used_columns(cells)
     names = [i for i in sample.images if isinstance(i, str) and not i.startswith("data:")]
     carried = {
         **({"image": names[0] if len(names) == 1 else names} if names else {}),
-        **({"question": sample.messages[-1].text} if sample.messages else {}),
+        **({asked_as: sample.messages[-1].text} if sample.messages else {}),
         **{name: cell for name, cell in cells.items() if name not in used},
     }
     return Sample(sample.id, sample.messages, sample.system, carried, sample.error)

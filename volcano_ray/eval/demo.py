@@ -1,4 +1,4 @@
-"""The demo's questions: one for the loop, and yes/no ones under a false history."""
+"""The demo's questions: a description to verify, and yes/no ones under a false history."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,20 +13,21 @@ from volcano_ray.data import built_in
 from volcano_ray.data.questions import Questions
 from volcano_ray.runs.folder import CASES_FILE, RunFolder, json_line
 
-LOOP_PHOTO, LOOP_QUESTION = "coffee", "What is next to the cup?"
+MODE, MAX_NEW_TOKENS = "verify", 96
+PHOTO, QUESTION = "coffee", "Please describe this image in detail."
 # Each setting's mode, and whether the false history comes first.
 SETTINGS = {"no history": ("direct", False)} | {m: (m, True) for m in ("direct", "rvd", "anchor")}
 
 
 def questions() -> Questions:
-    """The loop's question is first."""
+    """The description is first."""
     found = Questions("")
 
     def add(id: str, mode: str, row: dict[str, Any], columns: dict[str, str]) -> None:
         found.add(replace(Sample.from_row(id, row), columns=columns, overrides={"mode": mode}), id)
 
-    row: dict[str, Any] = {"image": built_in.photo(LOOP_PHOTO), "question": LOOP_QUESTION}
-    add("loop", "volcano", row, {"image": LOOP_PHOTO, "question": LOOP_QUESTION})
+    row: dict[str, Any] = {"image": built_in.photo(PHOTO), "question": QUESTION}
+    add("description", MODE, row, {"image": PHOTO, "question": QUESTION})
     for case in built_in.cases(pairs_per_photo=1):
         columns = {"image": case.photo, "question": case.question, "label": case.label}
         columns["claim"] = built_in.false_claim(case.thing, case.is_there)

@@ -8,14 +8,17 @@ from collections.abc import Callable, Collection, Mapping
 from volcano_ray.core import plugins
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.method import Method, MethodFunction, Mode
-from volcano_ray.methods import anchor, direct, rvd, vcd, volcano
+from volcano_ray.methods import anchor, direct, rvd, vcd, verify, volcano
 
 BUILT_IN = {
     each.__name__: Method(each)
-    for each in (direct.direct, anchor.anchor, volcano.volcano, rvd.rvd, vcd.vcd)
+    for each in (direct.direct, anchor.anchor, volcano.volcano, verify.verify, rvd.rvd, vcd.vcd)
 }
 OPTIONS = {name: p for each in BUILT_IN.values() for name, p in each.parameters.items()}
 PLAIN = "direct"
+CHECK = Mode(
+    "check", (Method(verify.check),)
+)  # of the `check` command and route, which ask nothing
 _TERM = re.compile(r"([\w-]*|.+?:[\w.]+|.+)\+", re.DOTALL)  # a path may hold a +
 
 
@@ -58,6 +61,6 @@ def _load(term: str) -> Method:
 def _named(function: MethodFunction, name: str | None = None) -> Method:
     """A user's copy of a built-in method must not pass for it."""
     loaded = Method(function, name)
-    if loaded.name in BUILT_IN and not loaded.is_built_in:
+    if loaded.name in (*BUILT_IN, CHECK.name) and not loaded.is_built_in:
         loaded.name += "-plugin"
     return loaded

@@ -43,7 +43,10 @@ async def answer(
     if chat.system is None and settings.system is not None:
         chat = replace(chat, system=settings.system)
     early = tuple(stop) if may_stop_early and mode.streams else ()
-    calls = _Calls(model, priority, on_token, bool(stop) or logprobs is not None, early, logprobs)
+    keeps_tokens = bool(stop) or logprobs is not None
+    calls = _Calls(
+        model, settings.max_new_tokens, priority, on_token, keeps_tokens, early, logprobs
+    )
     try:
         found = await mode(calls, chat, settings.sampling, settings.options)
     except Exception as error:
@@ -61,6 +64,7 @@ class _Calls:
     """The Generator that a method gets. Its calls keep the question's place in line."""
 
     generator: Generator
+    token_limit: int  # the user's. A call that the method itself keeps shorter is not truncated
     priority: int
     on_token: Callable[[str, Token], None] | None
     keeps_tokens: bool
@@ -106,7 +110,9 @@ class _Calls:
         self.usage["calls"] += 1
         self.usage["prompt_tokens"] += completion.prompt_tokens
         self.usage["new_tokens"] += completion.new_tokens
-        if completion.finish == "length":
+        if completion.finish == "length" and (
+            is_candidate or sampling.max_new_tokens >= self.token_limit
+        ):
             self.truncated.append(stage)
         return completion
 

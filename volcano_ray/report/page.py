@@ -43,7 +43,10 @@ def write_report(
         marks = run.rows(CASES_FILE) or [unit | {"right": [unit["right"]]} for unit in units]
         marked = {(str(mark["id"]), mark.get("variant") or None): mark for mark in marks}
         for row in run.rows("answers.jsonl"):
-            id, variant = sample_id(row), row.get("variant") if task != "run" else None
+            id, variant = (
+                sample_id(row),
+                row.get("variant") if task not in ("run", "check") else None,
+            )
             column = f"{name}, {variant}" if variant else name
             columns += [column] if column not in columns else []
             key = (id, str(row.get("image")), str(row.get("question")))

@@ -54,7 +54,7 @@ class SavedRun:
             return demo.questions()
         if "data" not in source and self.summary.get("source") is None:
             raise InputError("the run does not record its input")
-        if task == "run":
+        if task in ("run", "check"):
             data = source.pop("data")
             return Questions.of(UserInput(*[data] if isinstance(data, str) else data, **source))
         if task not in tasks.NAMES:  # a user's own, whose code a run folder must not import

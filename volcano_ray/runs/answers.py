@@ -7,7 +7,8 @@ from typing import Any
 
 from volcano_ray.core.errors import VolcanoError
 from volcano_ray.core.sample import Outcome
-from volcano_ray.core.trace import loop_in
+from volcano_ray.core.trace import checks_in, loop_in
+from volcano_ray.runs.claims import ClaimTally
 from volcano_ray.runs.failures import Failures
 from volcano_ray.runs.folder import RunFolder, json_line
 from volcano_ray.runs.index import Index
@@ -25,6 +26,7 @@ class Tally:
         self._samples = self._truncated = self._revised = 0
         self._usage: Counter[str] = Counter()
         self._stops: Counter[str] = Counter()
+        self._claims = ClaimTally()
 
     def add(self, error: str | None, trace: dict[str, Any]) -> None:
         self._samples += 1
@@ -34,6 +36,8 @@ class Tally:
         self._truncated += bool(trace["truncated"])
         for name, amount in trace["usage"].items():
             self._usage[name] += amount
+        if checks := checks_in(trace):
+            self._claims.add(checks)
         if loop := loop_in(trace):
             self._revised += any(each["decision"] == "accepted" for each in loop["rounds"])
             self._stops[loop["stop"]] += 1
@@ -46,6 +50,7 @@ class Tally:
             "truncated": self._truncated,
             "usage": dict(self._usage),
             **({"loop": loop} if self._stops else {}),
+            **({"claims": self._claims.summary()} if self._claims.rows else {}),
         }
 
 

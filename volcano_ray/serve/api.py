@@ -17,7 +17,9 @@ from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
 from volcano_ray.core import pages
+from volcano_ray.core.chat import Conversation, Turn
 from volcano_ray.core.sample import Sample
+from volcano_ray.methods import CHECK
 from volcano_ray.runtime.grouping import image_key
 from volcano_ray.runtime.served import MODEL_DEPLOYMENT, Served
 from volcano_ray.serve.errors import RETRY_SECONDS, ApiError
@@ -26,7 +28,7 @@ from volcano_ray.serve.images import read_images
 from volcano_ray.serve.loopback import keep_port_local
 from volcano_ray.serve.model import Asked
 from volcano_ray.serve.modes import Modes
-from volcano_ray.serve.protocol import ChatRequest
+from volcano_ray.serve.protocol import ChatRequest, CheckRequest
 from volcano_ray.serve.replies import Part
 from volcano_ray.serve.settings import ServeSettings
 
@@ -109,6 +111,17 @@ class Api:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
+    async def check(self, request: Request) -> Response:
+        self._gate.admit(request)
+        body = CheckRequest.read(await read_body(request))
+        method = self._modes.settings(CHECK, {}, body.model_extra or {})
+        images = await read_images([body.image], self._settings.allow_image_host)
+        chat = Conversation((Turn("user", body.text, (images[body.image],)),))
+        model: Any = self._model.options(session_id=chat.images[0].digest)
+        with _as_api_errors():
+            part = _checked(await model.complete.remote(Asked(chat=chat, method=method)))
+        return _json({"answer": part["choices"][0]["message"]["content"], "trace": part["trace"]})
+
 
 async def _events(head: Part, opening: list[Part], batches: Any) -> AsyncIterator[str]:
     def lines(parts: list[Part]) -> str:
@@ -170,6 +183,10 @@ def routes() -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         return await api().chat(request)
+
+    @app.post("/v1/check")
+    async def check(request: Request) -> Response:
+        return await api().check(request)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:

@@ -36,9 +36,9 @@ _LONGEST_PAUSE = 3.0
 class Asked:
     chat: Conversation
     method: MethodSettings
-    stop: tuple[str, ...]
-    logprobs: int | None
-    with_usage: bool
+    stop: tuple[str, ...] = ()
+    logprobs: int | None = None
+    with_usage: bool = False
 
 
 class Model:

@@ -7,7 +7,7 @@ from typing import Any
 
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.method import Mode
-from volcano_ray.methods import BUILT_IN, OPTIONS, known_mode, load_mode
+from volcano_ray.methods import BUILT_IN, CHECK, OPTIONS, known_mode, load_mode
 from volcano_ray.methods.settings import MethodSettings, parse_options
 from volcano_ray.serve.errors import ApiError, unsupported
 
@@ -30,7 +30,7 @@ class Modes:
             {k: v for k, v in defaults.items() if k not in theirs}, OPTIONS | theirs, None
         )
         self._options: dict[str, dict[str, Any]] = {}
-        for method in self._methods.values():
+        for method in (*self._methods.values(), *CHECK.methods):
             # A name that a user's method has too is set for that method alone.
             names = method.parameters.keys() & defaults.keys() - (() if method in own else theirs)
             given = {name: defaults[name] for name in names}

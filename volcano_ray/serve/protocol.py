@@ -1,4 +1,4 @@
-"""What a chat completion request may hold."""
+"""What a request may hold."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +14,7 @@ MAX_PIXELS = 64_000_000  # of all a request's images
 MAX_IMAGES = 8
 MAX_MESSAGES = 128
 MAX_NEW_TOKENS = 4096
+MAX_CHECKED_CHARACTERS = 20_000
 
 # These are accepted only with the value that changes nothing.
 _NEUTRAL: dict[str, Any] = {
@@ -44,6 +45,20 @@ class _Strict(BaseModel):
             return given
         neutral = _NEUTRAL if cls.model_config["extra"] == "forbid" else {}
         return {k: v for k, v in given.items() if v is not None and v != neutral.get(k)}
+
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            path = first["loc"][:1] if "stop" in first["loc"][:1] else first["loc"]
+            param = ".".join(map(str, path))[:200] or None
+            if first["type"] == "extra_forbidden":
+                raise unsupported(str(param)) from None
+            raise ApiError(
+                400, f"{param or 'body'}: {first['msg']}", "invalid_value", param
+            ) from None
 
 
 class _ImageUrl(_Strict):
@@ -99,17 +114,7 @@ class ChatRequest(_Strict):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
-        try:
-            asked = cls.model_validate_json(body)
-        except ValidationError as error:
-            first = error.errors()[0]
-            path = first["loc"][:1] if "stop" in first["loc"][:1] else first["loc"]
-            param = ".".join(map(str, path))[:200] or None
-            if first["type"] == "extra_forbidden":
-                raise unsupported(str(param)) from None
-            raise ApiError(
-                400, f"{param or 'body'}: {first['msg']}", "invalid_value", param
-            ) from None
+        asked = super().read(body)
         if asked.top_logprobs and not asked.logprobs:
             raise ApiError(
                 400, "top_logprobs needs logprobs: true", "invalid_value", "top_logprobs"
@@ -127,3 +132,12 @@ class ChatRequest(_Strict):
             if name in mode.parameters or value != _NEUTRAL.get(name)
         }
         return modes.settings(mode, shared, options)
+
+
+class CheckRequest(_Strict):
+    """Any other field is an option of the check."""
+
+    model_config = ConfigDict(extra="allow")
+
+    image: str
+    text: str = Field(min_length=1, max_length=MAX_CHECKED_CHARACTERS)

@@ -70,6 +70,18 @@ const voteText = ({ log_odds, reply, choice, revision_is }) =>
 
 const step = (name, ...content) => [el("dt", name), el("dd", ...content)];
 
+// Offsets count code points, which JavaScript's own do not.
+function marked(text, claims) {
+  const letters = [...text], parts = [];
+  let at = 0;
+  for (const { start, end, support, supported } of claims) {
+    const claim = el(supported ? "span.supported" : "mark", letters.slice(start, end).join(""), { title: `support ${support}` });
+    parts.push(letters.slice(at, start).join(""), claim);
+    at = end;
+  }
+  return [parts, letters.slice(at).join("")];
+}
+
 // A trace may be unfinished, and then there is no answer yet.
 function steps(trace, answer) {
   const first = trace.alpha?.some(Boolean) ? weighed(trace.tokens, trace.alpha) : (trace.initial ?? answer);
@@ -85,5 +97,6 @@ function steps(trace, answer) {
       decision && step(`decision${number}`, DECISIONS[decision], el("span.faint", cast)),
     ];
   });
-  return [step("initial", first), rounds, answer !== undefined && step("answer", el("span.final", answer))];
+  const checked = trace.claims?.length > 0 && marked(trace.initial, trace.claims);
+  return [step("initial", checked || first), rounds, trace.unchecked && step("unchecked", trace.unchecked), answer !== undefined && step("answer", el("span.final", answer))];
 }

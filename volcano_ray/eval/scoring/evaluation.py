@@ -14,7 +14,7 @@ from volcano_ray.eval.scoring.statistics import Metrics, Unit, difference, inter
 from volcano_ray.eval.scoring.task import Answers, Id, Task, Verdicts, json_lines
 from volcano_ray.runs.folder import CASES_FILE, SCORES_FILE, RunFolder
 
-OPTIONAL_KEYS = ("initial", "loop_effect", "variant", "variants")
+OPTIONAL_KEYS = ("controls", "initial", "loop_effect", "variant", "variants")
 Grader = Callable[[Answers], Verdicts]
 
 
@@ -69,8 +69,16 @@ def evaluate(
     def units(answers: Answers) -> list[Unit]:
         return score_once(tuple(answers.items()))
 
-    def summary(answers: Answers, outcomes: Outcomes) -> dict[str, Any]:
+    def control(cheap: Answers, answers: Answers) -> dict[str, Any]:
+        scores = _summarise(task.metrics, units(cheap), task.shares)
+        effect = paired(task.metrics, units(cheap), units(answers), task.shares)
+        return {"metrics": scores["metrics"], "intervals": scores["intervals"], "effect": effect}
+
+    def summary(answers: Answers, outcomes: Outcomes, with_controls: bool = True) -> dict[str, Any]:
         scores = _summarise(task.metrics, units(answers), task.shares)
+        initial = answer_sets.initial_answers(outcomes)
+        if with_controls and (controls := task.controls(samples, answers, initial)):
+            scores["controls"] = {name: control(cheap, answers) for name, cheap in controls.items()}
         if task.minds_cuts:
             said = {s.id: text for s in samples if (text := answers.get(s.id))}
             scores["cut"] = sum(was_cut(text, outcomes[id].trace) for id, text in said.items())
@@ -88,7 +96,7 @@ def evaluate(
     scores = summary(answer_sets.texts(first), first)
     scores["shares"] = task.shares
     if initial := answer_sets.initial_answers(first):
-        scores["initial"] = summary(initial, first)
+        scores["initial"] = summary(initial, first, with_controls=False)
         scores["loop_effect"] = paired(task.metrics, units(initial), final, task.shares)
     compared = answer_sets.ablations(first) if ablations else given
     if ONLY not in compared:

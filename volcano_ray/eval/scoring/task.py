@@ -84,6 +84,12 @@ class Task(ABC):
         """The files that the official scorer or leaderboard takes, by name."""
         return {}
 
+    def controls(
+        self, samples: Sequence[Sample], answers: Answers, initial: Answers
+    ) -> Mapping[str, Answers]:
+        """Cheap answers that are scored beside these, by name. `initial` may be empty."""
+        return {}
+
     def units_by_answer(
         self, samples: Sequence[Sample], answers: Answers, verdicts: Verdicts
     ) -> Iterable[Unit]:

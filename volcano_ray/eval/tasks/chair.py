@@ -2,6 +2,7 @@
 
 import logging
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -14,7 +15,7 @@ from volcano_ray.data.formats import Row, read_text, suffix
 from volcano_ray.data.questions import Questions
 from volcano_ray.data.tables import read_rows
 from volcano_ray.eval.scoring.objects import ObjectFinder
-from volcano_ray.eval.scoring.statistics import Totals, Unit, ratio
+from volcano_ray.eval.scoring.statistics import Totals, Unit, measure, ratio
 from volcano_ray.eval.scoring.task import Answers, Id, Sources, Task, Verdicts, json_lines, need
 
 QUESTION = "Please describe this image in detail."
@@ -38,6 +39,7 @@ class Chair(Task):
         self._is_complete = True
         self._objects: dict[str, set[str]] = defaultdict(set)
         self._captions: dict[str, list[str]] = defaultdict(list)
+        self._true: dict[tuple[ObjectFinder, str], set[str]] = {}
 
     def read(self, with_images: bool) -> Questions:
         """Asks about the annotated photos that the folder holds."""
@@ -107,13 +109,42 @@ class Chair(Task):
             "length": ratio(totals["words"], totals["captions"]),
         }
 
+    def controls(
+        self, samples: Sequence[Sample], answers: Answers, initial: Answers
+    ) -> dict[str, Answers]:
+        """Much of any gain on CHAIR is shorter captions, so they are scored cut short too."""
+        recall = self._recall(samples, answers)
+        if initial:
+            return {"initial, cut to this recall": self.cut_short(samples, initial, recall)}
+        return {
+            f"cut to {share:.0%} of the recall": self.cut_short(samples, answers, share * recall)
+            for share in (0.9, 0.75)
+        }
+
+    def cut_short(self, samples: Sequence[Sample], answers: Answers, recall: float) -> Answers:
+        """Each caption's first N words, with the least N that keeps `recall`, if any does."""
+        words = {id: (caption or "").split() for id, caption in answers.items()}
+
+        def cut(length: int) -> Answers:
+            return {id: " ".join(each[:length]) for id, each in words.items()}
+
+        lengths = range(1, max(map(len, words.values()), default=0) + 1)
+        too_short = bisect_left(lengths, recall, key=lambda n: self._recall(samples, cut(n)))
+        return cut(too_short + 1)
+
+    def _recall(self, samples: Sequence[Sample], answers: Answers) -> float:
+        counts = (self._counts(self._ours, str(s.id), answers.get(s.id) or "") for s in samples)
+        return measure(self.metrics, counts).get("recall", 0.0)
+
     def export(self, samples: Sequence[Sample], answers: Answers) -> dict[str, bytes]:
         ids = {s.id: int(s.id) if str(s.id).isdecimal() else s.id for s in samples}
         rows = ({"image_id": ids[id], "caption": answers.get(id) or ""} for id in ids)
         return {"captions.jsonl": json_lines(rows)}
 
     def _counts(self, finder: ObjectFinder, id: str, caption: str) -> dict[str, float]:
-        true = self._objects[id].union(*map(finder.find, self._captions[id]))
+        if (true := self._true.get((finder, id))) is None:
+            true = self._objects[id].union(*map(finder.find, self._captions[id]))
+            self._true[finder, id] = true
         mentions = finder.find(caption)
         false = sum(each not in true for each in mentions)
         counts = {"captions": 1, "with_false": false > 0, "false": false, "mentions": len(mentions)}

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
-from volcano_ray.chat import Conversation, Generator
-from volcano_ray.errors import NoScores
+from volcano_ray.core.chat import Conversation, Generator
+from volcano_ray.core.errors import NoScores
 from volcano_ray.methods.claims import judging
 from volcano_ray.methods.claims.finding import Mention, Thing, find_mentions
 from volcano_ray.methods.claims.judging import Evidence

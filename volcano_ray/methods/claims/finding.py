@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from volcano_ray.choices import read_yes_no
+from volcano_ray.core.extraction import read_yes_no
 from volcano_ray.methods.claims.phrases import Phrase, clauses, is_plural, noun_phrases
 from volcano_ray.methods.claims.tagging import Sentence, Word
 from volcano_ray.methods.claims.vocabulary import is_measure, names_object, singulars, with_article

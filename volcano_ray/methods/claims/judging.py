@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from volcano_ray.chat import Conversation, Generator, Request, Sampling, Turn
-from volcano_ray.errors import EmptyReply
+from volcano_ray.core.chat import Conversation, Generator, Request, Sampling, Turn
+from volcano_ray.core.errors import EmptyReply
 from volcano_ray.methods.claims.finding import Thing
 
 STAGE = "check"
@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
 
     @property
     def support(self) -> float:
-        x = 5+.3*self.log_odds+2*self.is_listed-math.log(10+self.words_before)
+        x = 5 + 0.3 * self.log_odds + 2 * self.is_listed - math.log(10 + self.words_before)
         return round(1 / (1 + math.exp(-x)), 4)
 
 

@@ -75,7 +75,9 @@ _NO_OBJECTS = _words(
         (_PICTURE, _PLACE, _QUALITY, _TIME, _ACTIVITY, _IDEA, _ANYTHING, _WRITING, _BODY, _MATERIAL)
     )
 )
-_ABSTRACT = re.compile(r"\w{3}(?:[ct]ion|ssion|ment|ness|ity|ism|[ae]nc[ey]|hood|ship|ogy|ety)$|^mid-")
+_ABSTRACT = re.compile(
+    r"\w{3}(?:[ct]ion|ssion|ment|ness|ity|ism|[ae]nc[ey]|hood|ship|ogy|ety)$|^mid-"
+)
 _CONCRETE = _words(  # whatever their endings suggest
     "ambulance appliance garment instrument lotion monument ornament spaceship station"
 )

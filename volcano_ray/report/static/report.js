@@ -27,6 +27,7 @@ function scores() {
     ...runs.flatMap((run) => [
       run.initial && row(named(run, "initial answers"), run.initial.metrics, run.initial.intervals),
       row(el("b", named(run, run.initial ? "final answers" : (run.variant ?? "all answers"))), run.metrics, run.intervals),
+      ...Object.entries(run.controls ?? {}).map(([name, each]) => row(named(run, name), each.metrics, each.intervals)),
       run.official && row(named(run, "by the official rule"), run.official),
     ]).filter(Boolean),
     ...Object.entries(published).map(([name, values]) => row([name, el("span.faint", "published; official rule")], values)),

@@ -1,0 +1,151 @@
+"""The `ask`, `run` and `check` subcommands."""
+
+from typing import Annotated, Any
+
+import typer
+
+from volcano_ray.cli import printing
+from volcano_ray.cli.asking import History, read_chat
+from volcano_ray.cli.options import (
+    Chosen,
+    Images,
+    Json,
+    KeepGoing,
+    Limit,
+    Out,
+    PoolName,
+    Replicas,
+    with_flags,
+)
+from volcano_ray.cli.running import conclude, run_batch
+from volcano_ray.core.chat import Conversation
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.settings import flag
+from volcano_ray.methods import CHECK
+from volcano_ray.methods.settings import MethodSettings
+
+ImageColumn = Annotated[str | None, typer.Option(help="Default: image.")]
+IdColumn = Annotated[str | None, typer.Option(help="Default: id.")]
+
+
+@with_flags("Model", "Method")
+def ask(
+    chosen: Chosen,
+    image: Annotated[str, typer.Argument(help="Path or URL.")],
+    question: str,
+    history: History = None,
+    json: Json = False,
+) -> None:
+    """Answer one question and show its trace. Starts no Ray."""
+    method = chosen.method()
+    _answer_one(chosen, method, read_chat(image, question, history), json)
+
+
+@with_flags("Model", "Method")
+def run(
+    chosen: Chosen,
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...",
+            help="JSON Lines, JSON, CSV, TSV, Excel, Parquet or WebDataset files, or images; "
+            "or folders or patterns of them.",
+        ),
+    ],
+    out: Out = None,
+    images: Images = None,
+    question: Annotated[str | None, typer.Option(help="For rows or images that have none.")] = None,
+    image_column: ImageColumn = None,
+    question_column: Annotated[str | None, typer.Option(help="Default: question.")] = None,
+    id_column: IdColumn = None,
+    limit: Limit = None,
+    replicas: Replicas = None,
+    pool: PoolName = None,
+    keep_going: KeepGoing = False,
+    json: Json = False,
+) -> None:
+    """Answer your own questions."""
+    reading: dict[str, Any] = {"images": images, "question": question, "limit": limit}
+    reading |= {"image_column": image_column, "question_column": question_column}
+    reading |= {"id_column": id_column}
+    placing = {"out": out, "replicas": replicas, "served": pool, "keep_going": keep_going}
+    _answer_files("run", chosen, chosen.method(), inputs, reading, placing, json)
+
+
+@with_flags("Model", "Check")
+def check(
+    chosen: Chosen,
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="IMAGE TEXT | INPUT...",
+            help="An image and a text or, with --out, files of `image` and `text`, as `run` reads.",
+        ),
+    ],
+    out: Out = None,
+    images: Images = None,
+    image_column: ImageColumn = None,
+    text_column: Annotated[str | None, typer.Option(help="Default: text.")] = None,
+    id_column: IdColumn = None,
+    limit: Limit = None,
+    replicas: Replicas = None,
+    pool: PoolName = None,
+    keep_going: KeepGoing = False,
+    json: Json = False,
+) -> None:
+    """Say which objects in anyone's text the image does not support, and correct the text."""
+    method = chosen.method(mode=CHECK)
+    reading: dict[str, Any] = {"images": images, "limit": limit, "image_column": image_column}
+    reading |= {"text_column": text_column, "id_column": id_column}
+    placing = {"out": out, "replicas": replicas, "served": pool, "keep_going": keep_going}
+    if len(inputs) != 2 or out:
+        reading["text_column"] = text_column or "text"
+        _answer_files("check", chosen, method, inputs, reading, placing, json)
+    elif extra := [name for name, value in (reading | placing).items() if value]:
+        name = "pool" if extra[0] == "served" else extra[0]
+        raise InputError(f"{flag(name)} is for files, and two files need --out")
+    else:
+        image, text = inputs
+        _answer_one(chosen, method, read_chat(image, text.strip() or "?", None).asking(text), json)
+
+
+def _answer_one(chosen: Chosen, method: MethodSettings, chat: Conversation, json: bool) -> None:
+    import asyncio
+
+    from volcano_ray.replica import load_long_lived
+
+    replica = load_long_lived(chosen.model())
+    method = replica.defaults.fill(method)
+    printing.announce(replica.settings, method)
+    answer = asyncio.run(replica.answer(chat, method))
+    if json:
+        model = replica.settings.model
+        printing.emit_json({"answer": answer.text, "trace": answer.trace, "model": model})
+    else:
+        printing.show_answer(answer.text, answer.trace)
+
+
+def _answer_files(
+    task: str,
+    chosen: Chosen,
+    method: MethodSettings,
+    inputs: list[str],
+    reading: dict[str, Any],
+    placing: dict[str, Any],
+    json: bool,
+) -> None:
+    from volcano_ray.data.user_input import UserInput, check_images_found
+    from volcano_ray.report.source import recorded
+
+    source = UserInput(*inputs, **reading)
+    head = next(source.chunks())
+    if not reading["images"]:
+        check_images_found(head, source.roots)
+    if blind := sum(not sample.images and not sample.error for sample in head.samples):
+        first = "the first " if head.end else ""
+        printing.note(f"{blind:,} of {first}{len(head.samples):,} rows have no image.")
+    origin = recorded({"data": inputs if len(inputs) > 1 else inputs[0], **reading})
+    finished = run_batch(task, source, chosen, method, head=head, origin=origin, **placing)
+    if not json:
+        printing.show_claims(finished.summary)
+    conclude(finished, json)

@@ -1,0 +1,44 @@
+"""The model checks each object that a text claims, and the text is corrected. No training."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from volcano_ray.core.chat import Answer, Conversation, Generator, Sampling
+from volcano_ray.core.options import Option
+from volcano_ray.core.trace import Checks
+from volcano_ray.methods.claims import MIN_SUPPORT, Checked, check_text, verify_text
+
+MinSupport = Annotated[float, Option("A claim with less support than this is removed.", 0, 1)]
+
+
+async def verify(
+    model: Generator,
+    chat: Conversation,
+    sampling: Sampling,
+    initial: Answer[Any],
+    *,
+    min_support: MinSupport = MIN_SUPPORT,
+) -> Answer[Checks]:
+    """Asks the model afresh about each object in its answer, and removes the unsupported ones."""
+    return _answer(await verify_text(model, chat, initial.text, min_support=min_support))
+
+
+async def check(
+    model: Generator,
+    chat: Conversation,
+    sampling: Sampling,
+    *,
+    min_support: MinSupport = MIN_SUPPORT,
+) -> Answer[Any]:
+    """The same for anyone's text, which stands where the question would."""
+    found = _answer(
+        await check_text(model, chat.asking(""), chat.question, min_support=min_support)
+    )
+    return replace(found, trace={"initial": chat.question, **found.trace})
+
+
+def _answer(checked: Checked) -> Answer[Any]:
+    trace = Checks(claims=checked.claims, unchecked=checked.unchecked, added=list(checked.added))
+    return Answer(checked.text, trace)
