@@ -342,3 +342,24 @@ def test_chair_keeps_photos_apart_and_takes_names_with_no_number(tmp_path):
     chair = task("chair", dump(tmp_path / "b.json", {"cat.jpg": ["cat"]}), synonyms=str(synonyms))
     (content,) = chair.export(chair.read(False).samples, {"cat.jpg": "A cat."}).values()
     assert json.loads(content) == {"image_id": "cat.jpg", "caption": "A cat."}
+
+
+def test_chair_sets_a_revision_beside_the_initial_captions_cut_to_its_recall(tmp_path):
+    (synonyms := tmp_path / "synonyms.txt").write_text("dog\ncat\ncar\nfork\n")
+    truth = dump(tmp_path / "truth.json", {"1": ["dog", "cat"], "2": ["dog", "car"]})
+    revised = {
+        "A dog, a fork and a cat": "A dog and a cat",
+        "A dog sits and waits, by a fork and car": "A dog",
+    }
+    rows = [
+        {"id": str(id), "answer": answer, "trace": {"initial": initial}}
+        for id, (initial, answer) in enumerate(revised.items(), 1)
+    ]
+    summary = score("chair", truth, write(tmp_path / "a.jsonl", rows), "--synonyms", synonyms)
+    assert (summary["initial"]["metrics"]["recall"], summary["metrics"]["recall"]) == (1, 0.75)
+    assert summary["controls"]["initial, cut to this recall"]["metrics"] == pytest.approx(
+        {"chair_s": 0.5, "chair_i": 1 / 4, "recall": 0.75, "length": 7}
+    )
+    plain = [{"id": row["id"], "answer": row["trace"]["initial"]} for row in rows]
+    summary = score("chair", truth, write(tmp_path / "b.jsonl", plain), "--synonyms", synonyms)
+    assert [each["metrics"]["recall"] for each in summary["controls"].values()] == [1, 0.75]

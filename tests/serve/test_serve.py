@@ -24,6 +24,7 @@ from tests.support.modes import MODES
 from tests.support.servers import Handler, serving
 from tests.support.service import image_part, messages, served
 from volcano_ray import Image, MethodSettings
+from volcano_ray.methods import CHECK
 
 TEXTS = ("Describe the image.", "There is a dog.", "Is there a dog?")
 ASKED = {"messages": messages(photo(1), *TEXTS), "max_tokens": 12}
@@ -376,3 +377,23 @@ def test_the_page_shows_modes_side_by_side_and_as_text(service, hostile, tmp_pat
         assert [float(title.split()[1]) for title in titles] == pytest.approx(
             answers["anchor"].trace["alpha"], abs=0.006
         )
+
+
+def test_a_text_is_checked_as_the_replica_checks_it(service, hostile):
+    text, url = " There is a dog and a cat by the table.", image_part(photo(1))["image_url"]["url"]
+
+    def posted(**fields):
+        return raw(service, "POST", "/v1/check", json.dumps({"image": url, "text": text} | fields))
+
+    for least in (0, 1):
+        local = asyncio.run(
+            hostile.answer(chat(photo(1), text), MethodSettings(mode=CHECK, min_support=least))
+        )
+        assert [claim["text"] for claim in local.trace["claims"]] == ["dog", "cat", "table"]
+        assert (local.text == text) == (least == 0)
+        assert posted(min_support=least) == (
+            200,
+            {"answer": local.text, "trace": to_rounding(local.trace)},
+        )
+    for wrong in ({"min_support": 2}, {"beta": 1}, {"text": ""}, {"image": "/etc/hostname"}):
+        assert posted(**wrong)[0] == 400
