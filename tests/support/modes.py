@@ -1,1 +1,12 @@
-MODES = ["direct", "volcano", "rvd", "vcd", "anchor", "volcano+rvd", "volcano+anchor"]
+MODES = [
+    "direct",
+    "anchor",
+    "volcano",
+    "verify",
+    "rvd",
+    "vcd",
+    "volcano+anchor",
+    "volcano+rvd",
+    "verify+anchor",
+    "verify+rvd",
+]

@@ -58,11 +58,8 @@ class TrainLoop:
         from volcano_ray.train import export
         from volcano_ray.train.zero import ShardedModel, local_shard
 
-        settings, recipe, rank = (
-            self.loader.model,
-            self.recipe,
-            ray.train.get_context().get_world_rank(),
-        )
+        settings, recipe = self.loader.model, self.recipe
+        rank = ray.train.get_context().get_world_rank()
         # A GPU worker books no CPU, and Ray would give an offloaded optimiser one thread.
         share = (os.cpu_count() or 1) // ray.train.get_context().get_local_world_size()
         torch.set_num_threads(physical_threads(settings.threads or max(1, share // 2)))
