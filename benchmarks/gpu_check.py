@@ -34,9 +34,8 @@ from workloads import Workload
 
 from volcano_ray.core.chat import Blend, Completion, Conversation, Request, Sampling, Token, Turn
 from volcano_ray.core.images import load_image
-from volcano_ray.core.sample import Message
+from volcano_ray.core.sample import Sample
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.data.record import Record
 from volcano_ray.engine import cuda_faults, hardware
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.loading import build_engine
@@ -218,8 +217,9 @@ def check_training(settings: ModelSettings, scratch: Path) -> Figures:
     trainable, tower = load_trainable(family, weights, recipe, device, dtype)
     photos = questions.generate_photos(scratch, 2, seed=3)
     asked = [(photo, text) for photo in photos for text in questions.OPEN_QUESTIONS]
-    turns = [(Message("user", text, (photo,)), Message("assistant", text)) for photo, text in asked]
-    records = [Record("", "", each) for each in turns]
+    records = [
+        Sample("", (Turn("user", text, (photo,)), Turn("assistant", text))) for photo, text in asked
+    ]
     (pack,) = pack_records(records, Tokeniser(family, recipe.max_length), 4096)
     peer, theirs = TransformersPeer(model, family, 1), 0.0
     for photo, text in asked:

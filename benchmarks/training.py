@@ -15,9 +15,9 @@ from typing import Any
 import command_line
 
 from volcano_ray.core.images import decode, load_image
+from volcano_ray.core.sample import Sample
 from volcano_ray.core.settings import CPU_MODEL
 from volcano_ray.data.conversations import read_conversations
-from volcano_ray.data.record import Record
 
 _TRAINER_S_MICRO_BATCH = 8
 
@@ -44,7 +44,7 @@ def trainer(data: str, photos: str, batch: int, steps: int) -> float:
     processor = AutoProcessor.from_pretrained(CPU_MODEL, do_image_splitting=False)
     processor.tokenizer.padding_side = "right"
 
-    def collate(records: list[Record]) -> Any:
+    def collate(records: list[Sample]) -> Any:
         asked = [[{"type": "image"}, {"type": "text", "text": r.messages[0].text}] for r in records]
         prompts = [
             processor.apply_chat_template(

@@ -42,8 +42,9 @@ class Question(NamedTuple):
         if self.history is None:
             return Conversation((Turn("user", self.text, (image,)),))
         asked, answered = self.history
-        turns = Turn("user", asked, (image,)), Turn("assistant", answered), Turn("user", self.text)
-        return Conversation(turns)
+        return Conversation(
+            (Turn("user", asked, (image,)), Turn("assistant", answered), Turn("user", self.text))
+        )
 
 
 @dataclass(frozen=True)

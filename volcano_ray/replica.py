@@ -7,6 +7,7 @@ import atexit
 import gc
 import os
 import sys
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -47,7 +48,7 @@ class Replica:
             from volcano_ray.engine.loading import load_engine
 
             self.generator, self.settings = load_engine(chosen)
-        self.defaults = Defaults.of(self.settings)
+        self.defaults, self.name = Defaults.of(self.settings), uuid.uuid4().hex
 
     def ask(
         self,

@@ -27,7 +27,7 @@ CALLS = {
     "JUDGE_API_KEY": lambda url: Judge(
         task_class("mmhal")(Sources()), JudgeSettings(model="m", endpoint=url)
     ).check_endpoint(),
-    "TEACHER_API_KEY": lambda url: Teacher.named("m", url, 1).check_endpoint(),
+    "TEACHER_API_KEY": lambda url: Teacher("m", url, 1).replies.check_endpoint(),
 }
 
 

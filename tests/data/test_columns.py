@@ -11,7 +11,7 @@ from tests.support.chunks import small_chunks
 from tests.support.data import photo, shared
 from volcano_ray import InputError
 from volcano_ray.batch.dataset import _pack
-from volcano_ray.core.sample import Message
+from volcano_ray.core.chat import Turn
 from volcano_ray.data.columns import DatasetColumnNames
 from volcano_ray.data.user_input import UserInput
 from volcano_ray.runtime.grouping import BlockSize
@@ -38,7 +38,7 @@ def test_a_file_that_would_lose_rows_or_photos_is_refused(name, cause):
 def test_llama_factory_s_rows_get_their_photos():
     one, two = read_questions(case("llama_factory.json"), images="/coco").samples
     first, second = (f"/coco/COCO_val2014_000000000{id}.jpg" for id in (139, 802))
-    assert one.messages == (Message("user", "What is in the photo?", (first,)),)
+    assert one.messages == (Turn("user", "What is in the photo?", (first,)),)
     assert [(m.text, m.images) for m in two.messages] == [
         ("Is there a cat?", (second,)),
         ("No.", ()),
@@ -208,6 +208,6 @@ def test_a_dataset_s_columns_are_named_by_keyword():
     assert sample(row).error.endswith("with image_column")
     assert sample(row, image="image").error is None
     named = sample({"Image": "a.jpg", "prompt": "Why?"}, image="Image", question="prompt")
-    assert named.messages == (Message("user", "Why?", ("/a.jpg",)),)
+    assert named.messages == (Turn("user", "Why?", ("/a.jpg",)),)
     with pytest.raises(InputError, match=r"Name one with question_column\.$"):
         sample({"image": "a.jpg", "prompt": "Why?"})

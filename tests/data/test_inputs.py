@@ -18,7 +18,7 @@ from tests.support.chunks import small_chunks
 from tests.support.data import photo
 from tests.support.processes import python
 from volcano_ray import InputError
-from volcano_ray.core.sample import Message
+from volcano_ray.core.chat import Turn
 from volcano_ray.data import json_stream
 from volcano_ray.data.embedded import Spool
 from volcano_ray.data.questions import Questions
@@ -74,7 +74,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
     questions = read_questions(str(tmp_path / name))
     assert [{"id": sample.id, **sample.columns} for sample in questions.samples] == ROWS
     image = str(tmp_path / "b c.jpg")
-    assert questions.samples[1].messages == (Message("user", "One\ntwo; three", (image,)),)
+    assert questions.samples[1].messages == (Turn("user", "One\ntwo; three", (image,)),)
 
 
 @pytest.mark.parametrize(
@@ -132,9 +132,9 @@ def test_history_and_messages_make_the_same_conversation(tmp_path):
     for sample in questions.samples:
         assert sample.system == "Be brief."
         assert sample.with_images(questions.locate).messages == (
-            Message("user", "Hi", (photo(0).data,)),
-            Message("assistant", "A cow."),
-            Message("user", "Why?"),
+            Turn("user", "Hi", (photo(0).data,)),
+            Turn("assistant", "A cow."),
+            Turn("user", "Why?"),
         )
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from volcano_ray.batch.worker import DatasetWorker
 from volcano_ray.core import storage
-from volcano_ray.core.sample import carried_name, locate
+from volcano_ray.core.sample import carried_name
 from volcano_ray.core.settings import ModelSettings, take
 from volcano_ray.data.columns import ColumnNames, DatasetColumnNames
 from volcano_ray.methods.settings import Defaults, MethodSettings
@@ -57,9 +57,9 @@ def answer(
 def _pack(table: pa.Table, columns: ColumnNames, root: str, size: BlockSize) -> pa.Table:
     """One row for each block."""
     names = table.column_names
-    rows, located = table.to_pylist(), partial(locate, root=root)
+    rows = table.to_pylist()
     columns.check("the dataset", rows[0])
-    samples = [columns.sample("", columns.usual(row)).with_images(located) for row in rows]
+    samples = [columns.sample("", columns.usual(row)).located(root) for row in rows]
     table = table.rename_columns([carried_name(name, names) for name in names])
     growth = max(len(samples) // _ROWS_IN_SMALLEST_BLOCKS, 1)
     blocks = group(dict(enumerate(samples)), size._replace(least=size.least * growth))

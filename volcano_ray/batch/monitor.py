@@ -3,9 +3,9 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from volcano_ray.batch.saving import Report
@@ -13,12 +13,14 @@ from volcano_ray.core.errors import VolcanoError
 from volcano_ray.data.chunks import Source
 from volcano_ray.runs.failures import Failures
 from volcano_ray.runs.folder import RunFolder
+from volcano_ray.runs.parts import merge_parts
+from volcano_ray.runtime.tasks import beside_the_driver
 from volcano_ray.runtime.watcher import Watcher
 
 _HOPELESS_ROWS = 300
 
 
-class Account:
+class Totals:
     """What this invocation has done."""
 
     def __init__(self, resumed: int, watcher: Watcher, *, keep_going: bool) -> None:
@@ -83,10 +85,19 @@ class _Outlook:
 
 
 class Bookkeeping:
-    """Keeps the run folder in step with the reports."""
+    """Keeps the run folder in step with the reports.
 
-    def __init__(self, folder: RunFolder, manifest: dict[str, Any]) -> None:
-        self._folder, self._manifest = folder, manifest
+    For a `large` input, of several chunks, it also merges their parts and takes the input's digest.
+    """
+
+    def __init__(
+        self, folder: RunFolder, manifest: dict[str, Any], large: Source | None = None
+    ) -> None:
+        self._folder, self._manifest, self._large = folder, manifest, large
+        self._reported: Counter[tuple[int, bool]] = Counter()
+        self._merging: Future[None] | None = None
+        self._hashing: threading.Thread | None = None
+        self._digest: str | None = None
 
     def add(self, report: Report) -> None:
         dtype, recorded = report.settings.dtype, self._manifest["dtypes"]
@@ -101,46 +112,27 @@ class Bookkeeping:
         if report.unsaved:
             name, content = report.unsaved
             self._folder.write(name, [content])
-
-    def finish(self) -> None:
-        """Waits for what it has begun."""
-
-
-class LargeBookkeeping(Bookkeeping):
-    """For an input of several chunks. It also merges their parts, and takes the input's digest."""
-
-    def __init__(
-        self,
-        folder: RunFolder,
-        manifest: dict[str, Any],
-        source: Source,
-        merge: Callable[[int], Future[None]],
-    ) -> None:
-        super().__init__(folder, manifest)
-        self._source, self._merge = source, merge
-        self._reported: Counter[tuple[int, bool]] = Counter()
-        self._merging: Future[None] | None = None
-        self._hashing: threading.Thread | None = None
-        self._digest: str | None = None
-
-    def add(self, report: Report) -> None:
-        super().add(report)
+        if not self._large:
+            return
         label, known = report.label, self._manifest["input"]
         self._reported[label.chunk, label.is_retry] += 1
         if self._reported[label.chunk, label.is_retry] == label.siblings:
             self.finish()
-            self._merging = self._merge(label.chunk)
+            self._merging = beside_the_driver(
+                partial(merge_parts, self._folder.location, label.chunk)
+            )
         if not known.get("digest") and not self._hashing:  # only now: start-up needs the cores
-            self._hashing = threading.Thread(target=self._hash, daemon=True)
+            self._hashing = threading.Thread(target=self._hash, args=[self._large], daemon=True)
             self._hashing.start()
         elif self._digest and not known.get("digest"):
             known["digest"] = self._digest
             self._folder.write_manifest(self._manifest)
 
     def finish(self) -> None:
+        """Waits for the merge that it has begun."""
         if self._merging:
             self._merging.result()
 
-    def _hash(self) -> None:
+    def _hash(self, source: Source) -> None:
         with suppress(OSError, VolcanoError):  # without it, rows are compared one by one
-            self._digest = self._source.digest()
+            self._digest = source.digest()

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from volcano_ray.batch.blocks import Reader
-from volcano_ray.batch.monitor import Account, Bookkeeping, LargeBookkeeping
+from volcano_ray.batch.monitor import Bookkeeping, Totals
 from volcano_ray.batch.pipeline import BadInput, stream_reports
 from volcano_ray.batch.planning import Plan
 from volcano_ray.batch.saving import Destination, Report
@@ -27,7 +27,6 @@ from volcano_ray.runs.answers import write_answers
 from volcano_ray.runs.failures import Failures
 from volcano_ray.runs.folder import CASES_FILE, REPORT_FILE, SCORES_FILE, SUMMARY_FORMAT, RunFolder
 from volcano_ray.runs.migration import earlier_location, with_earlier_defaults
-from volcano_ray.runs.parts import merge_parts
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.tasks import beside_the_driver
 from volcano_ray.runtime.watcher import Watcher
@@ -78,11 +77,11 @@ def run(
         watcher.announce(folder.location, plan.model, plan.method if names_mode else None)
         total = max(head.total, backlog.index.rows + 1) if backlog.index.end else backlog.index.rows
         watcher.begin("questions", backlog.answered, total, is_rough=bool(backlog.index.end))
-        account = Account(backlog.answered, watcher, keep_going=keep_going)
+        totals = Totals(backlog.answered, watcher, keep_going=keep_going)
         if backlog:
             if before_answering:
                 before_answering()
-            _answer(folder, manifest, source, head, backlog, plan, total, account)
+            _answer(folder, manifest, source, head, backlog, plan, total, totals)
         elif keeps_judged and (judged := _judged_summary(folder)):
             return Finished(judged | {"resumed": backlog.answered}, Failures(), [])
         writing = partial(write_answers, folder.location)
@@ -99,11 +98,11 @@ def run(
             "settings": manifest["settings"],
             "model_revision": plan.model.revision,
             "dtypes": manifest["dtypes"],
-            **account.summary(),
+            **totals.summary(),
             "timings": {
                 "total_seconds": time.monotonic() - began,
-                "answering_seconds": account.seconds,
-                "run_seconds": backlog.seconds + account.seconds,
+                "answering_seconds": totals.seconds,
+                "run_seconds": backlog.seconds + totals.seconds,
             },
         }
         for stale in (SCORES_FILE, CASES_FILE, REPORT_FILE):
@@ -129,7 +128,7 @@ def _answer(
     backlog: resume.Backlog,
     plan: Plan,
     total: int,
-    account: Account,
+    totals: Totals,
 ) -> None:
     reader = Reader(source, backlog, None if head.end else head)
     driver = socket.gethostname(), os.getpid()
@@ -142,21 +141,16 @@ def _answer(
                 yield report
                 return
         pool = plan.pool().sized_for(total - backlog.answered)
-        account.least_replicas = pool.least
+        totals.least_replicas = pool.least
         paths = SharedPaths.among(pool.model, (path for _, path in head.paths(source.roots)))
         yield from stream_reports(reader, pool, plan.method, paths, destination)
 
-    def merge(chunk: int) -> Any:
-        return beside_the_driver(partial(merge_parts, folder.location, chunk))
-
-    books = Bookkeeping(folder, manifest)
-    if head.end:
-        books = LargeBookkeeping(folder, manifest, source, merge)
+    books = Bookkeeping(folder, manifest, source if head.end else None)
     try:
         with closing(reports()) as arriving:  # type: ignore[type-var]
             for report in arriving:
                 books.add(report)
-                account.add(report)
+                totals.add(report)
     except BadInput as error:
         books.finish()
         folder.write_manifest(manifest | {"input": {}})  # so that the unread rows may be mended

@@ -6,21 +6,23 @@ import logging
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import psutil
 
 from volcano_ray.batch.blocks import Block, Label
 from volcano_ray.core.errors import VolcanoError
+from volcano_ray.core.sample import Outcome
 from volcano_ray.core.settings import ModelSettings
+from volcano_ray.replica import Replica
 from volcano_ray.runs.folder import MANIFEST, RunFolder
 from volcano_ray.runs.parts import encode_part, image_stamps, part_name
-from volcano_ray.runtime.crashes import Answering
+from volcano_ray.runtime.served import ServedReplica
 
 
 class Destination(NamedTuple):
@@ -56,12 +58,6 @@ class Report:
     warnings: list[str]  # logged since its last report
 
 
-class Loaded(Protocol):
-    settings: ModelSettings
-
-    def counters(self) -> dict[str, int]: ...
-
-
 class Saver:
     def __init__(self, destination: Destination) -> None:
         self._destination, self._process = destination, uuid.uuid4().hex
@@ -70,25 +66,25 @@ class Saver:
         logging.getLogger("volcano_ray").addHandler(QueueHandler(self._log))
 
     async def report(
-        self, block: Block, answering: Answering, replica: Loaded, name_of: Callable[[], str]
+        self, block: Block, replica: Replica | ServedReplica, outcomes: Awaitable[list[Outcome]]
     ) -> Report:
+        """Awaits the block's `outcomes`, which must not have begun, and saves them."""
         self._started = self._started or time.monotonic()
-        samples = list(block.samples.values())
-        images = {image for sample in samples for image in sample.images}
+        images = {image for sample in block.samples.values() for image in sample.images}
         stamps = await asyncio.to_thread(image_stamps, images)  # before they are read
-        outcomes, answered_by, model = await answering(samples), name_of(), replica.settings
+        answered, model, answered_by = await outcomes, replica.settings, replica.name
         busy = time.monotonic() - self._started
         # A block that is done again, after a fault, replaces its own part.
         label = f"{next(iter(block.samples))}-{self._destination.invocation}"
         name = part_name(block.label.chunk, label)
         part = encode_part(
-            block.samples, outcomes, stamps, self._destination.earlier_seconds + busy
+            block.samples, answered, stamps, self._destination.earlier_seconds + busy
         )
         is_saved = await asyncio.to_thread(self._saves, name, part, model)
         return Report(
             label=block.label,
-            rows=len(outcomes),
-            errors=[outcome.error for outcome in outcomes if outcome.error is not None],
+            rows=len(answered),
+            errors=[outcome.error for outcome in answered if outcome.error is not None],
             unsaved=None if is_saved else (name, part),
             replica=answered_by,
             process=self._process,

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
 
 from volcano_ray.batch.blocks import Block
 from volcano_ray.batch.saving import Destination, Report, Saver
@@ -43,8 +42,8 @@ def _answer() -> None:
     result: Report | VolcanoError
     try:
         saver, replica = Saver(destination), load_long_lived(model)
-        answering = partial(replica.answer_samples, settings=method)
-        result = asyncio.run(saver.report(block, answering, replica, lambda: "alone"))
+        outcomes = replica.answer_samples(list(block.samples.values()), method)
+        result = asyncio.run(saver.report(block, replica, outcomes))
     except VolcanoError as error:
         result = error
     pickle.dump(result, to_parent)

@@ -31,19 +31,15 @@ class _Guarded:
         import ray
 
         self._guard, self._method = CrashGuard(config.ledger), config.method
-        self._actor = str(ray.get_runtime_context().get_actor_id())
         self.replica: Replica | ServedReplica
         if config.served:
             self.replica = ServedReplica(config.served, config.model, config.paths)
             return
         config.paths.check_here()
-        with _starting_together(config, self._actor), self._guard.loading(self._actor):
+        actor = str(ray.get_runtime_context().get_actor_id())
+        with _starting_together(config, actor), self._guard.loading(actor):
             self.replica = load_replica(config.model, config.keys, config.ledger)
-
-    def name(self) -> str:
-        """Of the replica that gave the last answers."""
-        is_served = isinstance(self.replica, ServedReplica)
-        return self.replica.last_to_answer if is_served else self._actor  # type: ignore[union-attr]
+        self.replica.name = actor  # the same after a restart
 
     async def answer(self, block: bytes, samples: Sequence[Sample]) -> list[Outcome]:
         answering = partial(self.replica.answer_samples, settings=self._method)
@@ -96,5 +92,5 @@ class RunWorker(PackedWorker):
     async def handle(self, value: Any, pickled: bytes) -> object:
         if not isinstance(value, Block):  # the reader's word to the driver
             return value
-        answering = partial(self._guarded.answer, pickled)
-        return await self._saver.report(value, answering, self._guarded.replica, self._guarded.name)
+        outcomes = self._guarded.answer(pickled, list(value.samples.values()))
+        return await self._saver.report(value, self._guarded.replica, outcomes)

@@ -6,11 +6,11 @@ import json
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from volcano_ray.builders.teacher import Dropped, Teacher
+from volcano_ray.builders.teacher import Ask, Dropped, Teacher
 from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError, SampleError, VolcanoError
 from volcano_ray.runs import identity
@@ -124,17 +124,25 @@ class Build:
 
 @contextmanager
 def building(
-    task: str, chosen: Mapping[str, Any], out: str | None, teacher: Teacher | None, watcher: Watcher
+    task: str,
+    chosen: Mapping[str, Any],
+    drops: Iterable[tuple[str, str]],
+    out: str | None,
+    teacher: Teacher | None,
+    watcher: Watcher,
 ) -> Iterator[Build]:
-    """`chosen` is all that decides the result, by the name of its flag."""
+    """`chosen` is all that decides the result, by flag. `drops` were left out on reading."""
     manifest = identity.identify(task, None, {**chosen, "teacher": teacher and teacher.name})
-    folder = RunFolder(identity.run_location(out, manifest), "build")
-    with folder.locked():
-        identity.claim(folder, manifest, is_begun=storage.is_folder(f"{folder.location}/parts"))
+    with identity.claimed(
+        "build", out, manifest, lambda it: storage.is_folder(f"{it.location}/parts")
+    ) as folder:
         watcher.announce(folder.location, None)
         if teacher and not folder.read("summary.json"):
-            teacher.check_endpoint()
-        yield Build(folder, task, teacher, watcher)
+            teacher.replies.check_endpoint()
+        build = Build(folder, task, teacher, watcher)
+        for id, reason in drops:
+            build.drop(id, reason)
+        yield build
 
 
 def digest(value: object, length: int = 12) -> str:
@@ -144,7 +152,7 @@ def digest(value: object, length: int = 12) -> str:
 class _Worker(PackedWorker):
     def start(self, maker: Maker, teacher: Teacher | None, folder: str, keys: Keys) -> None:
         keys.install()
-        self._maker, self._ask = maker, teacher and teacher.saving_to(folder)
+        self._maker, self._ask = maker, teacher and Ask(teacher.replies, folder)
 
     async def handle(self, value: Any, pickled: bytes) -> object:
         results = await asyncio.gather(*map(self._result, value.values()))

@@ -41,9 +41,7 @@ def build_feedback(
     drops: list[tuple[str, str]] = []
     items = _items(sources, teacher, lambda *drop: drops.append(drop))
     chosen = {"data": digest(items), "seed": sources.seed}
-    with building("build-feedback", chosen, out, teacher, watcher) as build:
-        for id, reason in drops:
-            build.drop(id, reason)
+    with building("build-feedback", chosen, drops, out, teacher, watcher) as build:
         if not items:
             return build.finish(len(drops), {})
         questions = Questions(sources.image_folder)
@@ -103,9 +101,9 @@ def _items(sources: Sources, teacher: Teacher | None, drop: Drop) -> dict[str, I
             image = record.images[0] if len(record.images) == 1 else None
             photo = annotations.find(image) if isinstance(image, str) else None
             if len(record.messages) < 2 or not all(m.text for m in record.messages[:2]):
-                drop(record.id, record.error or "no question and answer")
+                drop(str(record.id), record.error or "no question and answer")
             elif photo is None or not (photo.boxes or (teacher and photo.captions)):
-                drop(record.id, "no annotations" if image else "not about one image")
+                drop(str(record.id), "no annotations" if image else "not about one image")
             else:  # LLaVA's ids repeat
                 question, gold = (message.text for message in record.messages[:2])
                 first_turns[f"{record.id}-{number}"] = Item(str(image), question, gold, photo)

@@ -20,9 +20,7 @@ def build_pope(sources: Sources, out: str | None, watcher: Watcher) -> dict[str,
     photos = annotations.photos_in(sources.image_folder, sources.limit, drops.__setitem__)
     statistics, pairs = annotations.statistics(), sources.pairs
     chosen = {"data": digest([photos, statistics]), "pairs": pairs, "seed": sources.seed}
-    with building("build-pope", chosen, out, None, watcher) as build:
-        for file, reason in drops.items():
-            build.drop(file, reason)
+    with building("build-pope", chosen, drops.items(), out, None, watcher) as build:
         made = build.make("photos", partial(_choose, statistics, pairs, sources.seed), photos)
         files = {}
         for split in SPLITS if made else ():

@@ -39,9 +39,7 @@ def build_snowball(
     units = (_from_gqa if teacher else _from_coco)(sources, drops.__setitem__)
     maker: Maker = hallucinations.by_teacher if teacher else hallucinations.by_annotations
     chosen = {"data": digest(units), "seed": sources.seed}
-    with building("build-snowball", chosen, out, teacher, watcher) as build:
-        for id, reason in drops.items():
-            build.drop(id, reason)
+    with building("build-snowball", chosen, drops.items(), out, teacher, watcher) as build:
         made = build.make("samples", maker, units)
         records = [{"sample_id": id, **record} for id, record in made.items()]
         files = _snowball_files(records) | _wpi_files(records, sources.seed)

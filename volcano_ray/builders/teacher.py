@@ -7,7 +7,7 @@ from typing import Any
 
 from volcano_ray.backends.credentials import OPENAI_ENDPOINT, Credentials
 from volcano_ray.backends.reply_cache import TEMPERATURES, ReplyCache, quoted
-from volcano_ray.core.errors import EmptyReply, InputError
+from volcano_ray.core.errors import EmptyReply
 from volcano_ray.core.settings import ModelSettings
 
 ANNOTATIONS = "annotations"  # the teacher that needs no model
@@ -19,23 +19,10 @@ class Dropped(Exception):
 
 
 class Teacher:
-    def __init__(self, remote: ModelSettings) -> None:
-        self.name = f"{remote.model} at {remote.endpoint}"
-        self._replies = ReplyCache("teacher", remote)
-        self.credentials = Credentials("teacher", str(remote.endpoint))
-        self.check_endpoint = self._replies.check_endpoint
-
-    @classmethod
-    def named(cls, name: str | None, endpoint: str | None, concurrency: int) -> Teacher | None:
-        if name not in (None, ANNOTATIONS):
-            at = endpoint or OPENAI_ENDPOINT
-            return cls(ModelSettings(model=name, endpoint=at, concurrency=concurrency))
-        if endpoint:
-            raise InputError("--teacher-endpoint needs --teacher, the model's name on that server")
-        return None
-
-    def saving_to(self, folder: str) -> Ask:
-        return Ask(self._replies, folder)
+    def __init__(self, model: str, endpoint: str = OPENAI_ENDPOINT, concurrency: int = 8) -> None:
+        remote = ModelSettings(model=model, endpoint=endpoint, concurrency=concurrency)
+        self.name, self.replies = f"{model} at {endpoint}", ReplyCache("teacher", remote)
+        self.credentials = Credentials("teacher", endpoint)
 
 
 @dataclass(frozen=True)

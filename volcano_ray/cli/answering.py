@@ -1,11 +1,12 @@
 """The `ask`, `run` and `check` subcommands."""
 
+import asyncio
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from volcano_ray.cli import printing
-from volcano_ray.cli.asking import History, read_chat
 from volcano_ray.cli.options import (
     Chosen,
     Images,
@@ -19,11 +20,17 @@ from volcano_ray.cli.options import (
 )
 from volcano_ray.cli.running import conclude, run_batch
 from volcano_ray.core.chat import Conversation
-from volcano_ray.core.errors import InputError
+from volcano_ray.core.errors import InputError, SampleError
+from volcano_ray.core.images import decode, load_image
+from volcano_ray.core.sample import Sample
 from volcano_ray.core.settings import flag
 from volcano_ray.methods import CHECK
 from volcano_ray.methods.settings import MethodSettings
+from volcano_ray.replica import load_long_lived
 
+History = Annotated[
+    Path | None, typer.Option(help="JSON file of earlier turns, each with role and content.")
+]
 ImageColumn = Annotated[str | None, typer.Option(help="Default: image.")]
 IdColumn = Annotated[str | None, typer.Option(help="Default: id.")]
 
@@ -109,11 +116,22 @@ def check(
         _answer_one(chosen, method, read_chat(image, text.strip() or "?", None).asking(text), json)
 
 
+def read_chat(image: str, question: str, history: Path | None) -> Conversation:
+    row: dict[str, Any] = {"image": image, "question": question}
+    if history:
+        from volcano_ray.data.tables import read_rows
+
+        row["history"] = [turn.cells for turn in read_rows(str(history), ("role", "content"))]
+    try:
+        chat = Sample.from_row("", row).conversation(load_image)
+        for each in chat.images:
+            decode(each)  # a bad image is reported before the model takes its time to load
+    except SampleError as error:
+        raise InputError(str(error)) from error
+    return chat
+
+
 def _answer_one(chosen: Chosen, method: MethodSettings, chat: Conversation, json: bool) -> None:
-    import asyncio
-
-    from volcano_ray.replica import load_long_lived
-
     replica = load_long_lived(chosen.model())
     method = replica.defaults.fill(method)
     printing.announce(replica.settings, method)

@@ -143,9 +143,7 @@ def _benchmark(spec: str, chosen: Chosen) -> tuple[str, Task, Judge | None]:
 
     name, kind = tasks.load_task(spec)
     benchmark = kind(Sources(**chosen.among(Sources)))
-    judging = {
-        k.removeprefix("judge_"): v for k, v in chosen.given.items() if k.startswith("judge_")
-    }
+    judging = chosen.prefixed("judge_")
     if judging and "model" not in judging:
         raise InputError("the judge needs --judge-model")
     return name, benchmark, Judge(benchmark, JudgeSettings(**judging)) if judging else None

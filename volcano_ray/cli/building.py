@@ -7,7 +7,9 @@ import typer
 
 from volcano_ray.cli import printing
 from volcano_ray.cli.options import Chosen, Images, Json, Out, Replicas, with_flags
+from volcano_ray.cli.progress import watching
 from volcano_ray.cli.running import leave
+from volcano_ray.core.errors import InputError
 
 if TYPE_CHECKING:
     from volcano_ray.builders.sources import Sources
@@ -47,7 +49,6 @@ def feedback(
 ) -> None:
     """Critique, revise and decide records for `train`. --model is the student."""
     from volcano_ray.builders.feedback import build_feedback
-    from volcano_ray.cli.progress import watching
 
     with watching() as watcher:
         summary = build_feedback(
@@ -81,7 +82,6 @@ def snowball(
 ) -> None:
     """Conversations with a false history, for `eval snowball` and `eval wpi`."""
     from volcano_ray.builders.snowball import build_snowball
-    from volcano_ray.cli.progress import watching
 
     sources = _sources(data, images, annotations, limit, pairs, seed)
     with watching() as watcher:
@@ -101,7 +101,6 @@ def pope(
 ) -> None:
     """Random, popular and adversarial questions about your own photos, for `eval pope`."""
     from volcano_ray.builders.pope import build_pope
-    from volcano_ray.cli.progress import watching
 
     with watching() as watcher:
         summary = build_pope(_sources(data, images, None, limit, pairs, seed), out, watcher)
@@ -119,10 +118,14 @@ def _sources(
 
 
 def _teacher(chosen: Chosen) -> Teacher | None:
-    from volcano_ray.builders.teacher import Teacher
+    from volcano_ray.builders.teacher import ANNOTATIONS, Teacher
 
-    flag = chosen.given.get
-    return Teacher.named(flag("teacher"), flag("teacher_endpoint"), flag("teacher_concurrency", 8))
+    given = chosen.prefixed("teacher_")
+    if (name := chosen.given.get("teacher", ANNOTATIONS)) != ANNOTATIONS:
+        return Teacher(name, **given)
+    if "endpoint" in given:
+        raise InputError("--teacher-endpoint needs --teacher, the model's name on that server")
+    return None
 
 
 def _conclude(summary: Mapping[str, Any], json: bool) -> None:

@@ -156,8 +156,7 @@ class Chosen:
         return method
 
     def options(self) -> dict[str, Any]:
-        flags = {k.removeprefix(PREFIX): v for k, v in self.given.items() if k.startswith(PREFIX)}
-        return flags | self._set()
+        return self.prefixed(PREFIX) | self._set()
 
     def sweep(self, **defaults: Any) -> tuple[MethodSettings, list[dict[str, Any]]]:
         """For `eval`, where one number may be a list. Gives the settings, and each value."""
@@ -189,6 +188,9 @@ class Chosen:
         if bare := next((name for name, sign, _ in pairs if not sign), None):
             raise InputError(f"--set takes NAME=VALUE, not {bare!r}")
         return {name.strip().replace("-", "_"): value for name, _, value in pairs}
+
+    def prefixed(self, prefix: str) -> dict[str, Any]:
+        return {k.removeprefix(prefix): v for k, v in self.given.items() if k.startswith(prefix)}
 
     def among(self, kind: type) -> dict[str, Any]:
         return {f.name: self.given[f.name] for f in fields(kind) if f.name in self.given}

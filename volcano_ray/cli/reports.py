@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from volcano_ray.cli import printing
-from volcano_ray.cli.asking import History, read_chat
+from volcano_ray.cli.answering import History, read_chat
 from volcano_ray.cli.options import Chosen, Json, with_flags
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.settings import ModelSettings, home_folder

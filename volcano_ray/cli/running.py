@@ -7,6 +7,7 @@ import typer
 
 from volcano_ray.cli import printing
 from volcano_ray.cli.options import Chosen
+from volcano_ray.cli.progress import watching
 from volcano_ray.core.errors import InputError, VolcanoError
 from volcano_ray.core.settings import ModelSettings, flag
 from volcano_ray.methods.settings import MethodSettings
@@ -30,7 +31,6 @@ def run_batch(
     **more: Any,
 ) -> Finished:
     from volcano_ray.batch.run import run
-    from volcano_ray.cli.progress import watching
 
     if served and (taken := [*chosen.among(ModelSettings), *["replicas"] * bool(replicas)]):
         raise InputError(f"--pool has its own model and replicas: drop {flag(taken[0])}")

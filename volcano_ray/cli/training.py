@@ -7,6 +7,7 @@ import typer
 
 from volcano_ray.cli import printing
 from volcano_ray.cli.options import Chosen, Images, Json, Out, with_flags
+from volcano_ray.cli.progress import watching
 from volcano_ray.cli.running import leave
 from volcano_ray.core.errors import missing_extra
 
@@ -33,7 +34,6 @@ def train(
     """Fine-tune LLaVA or SmolVLM with Ray Train and ZeRO-3. The same command resumes."""
     if not all(map(find_spec, ("deepspeed", "peft", "tensorboardX"))):
         raise missing_extra("training", "train")
-    from volcano_ray.cli.progress import watching
     from volcano_ray.train import run
     from volcano_ray.train.corpus import Corpus
     from volcano_ray.train.recipe import Recipe

@@ -35,7 +35,7 @@ class Blend(Protocol):
         """Maps float32 [contexts, batch, vocabulary] to [batch, vocabulary], and perhaps notes.
 
         `steps` has the number of tokens that each row has made so far. A note is one number for a
-        row, which its `Token` gets. `logits` must not be changed in place.
+        row, which its `Token` gets.
         """
 
 
@@ -56,19 +56,22 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One message. Its images come before its text, as in the models' training."""
+class Turn[Source]:
+    """One message. Its images come before its text, as in the models' training.
+
+    In a Conversation they are Images. In a Sample they may still be paths or URLs.
+    """
 
     role: Role
     text: str
-    images: tuple[Image, ...] = ()
+    images: tuple[Source, ...] = ()
 
 
 @dataclass(frozen=True)
 class Conversation:
     """Turns that end with the user's question. With no `system`, the model's own is used."""
 
-    turns: tuple[Turn, ...]
+    turns: tuple[Turn[Image], ...]
     system: str | None = None
 
     def __post_init__(self) -> None:

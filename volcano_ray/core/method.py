@@ -1,7 +1,5 @@
 """What a method is: an async function, with the options and traits that it declares."""
 
-from __future__ import annotations
-
 import inspect
 import pickle
 from collections.abc import Awaitable, Callable, Mapping

@@ -1,7 +1,5 @@
 """A method's options: its keyword-only parameters, read from its signature and checked."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import os

@@ -11,7 +11,7 @@ from typing import Any
 
 import PIL.Image
 
-from volcano_ray.core.chat import Conversation, Image, Role, Turn
+from volcano_ray.core.chat import Conversation, Image, Turn
 from volcano_ray.core.errors import InputError, SampleError
 from volcano_ray.core.images import load_image
 
@@ -22,16 +22,11 @@ _LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
-class Message:
-    role: Role
-    text: str
-    images: tuple[ImageSource, ...] = ()
-
-
-@dataclass(frozen=True)
 class Sample:
+    """One row of input, or one conversation to train on. Its images are not yet read."""
+
     id: str | int
-    messages: tuple[Message, ...] = ()
+    messages: tuple[Turn[ImageSource], ...] = ()
     system: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)  # carried through to the output
     error: str | None = None  # why the row cannot be asked
@@ -44,6 +39,9 @@ class Sample:
     def with_images(self, change: Callable[[ImageSource], ImageSource]) -> Sample:
         messages = (replace(m, images=tuple(map(change, m.images))) for m in self.messages)
         return replace(self, messages=tuple(messages))
+
+    def located(self, root: str) -> Sample:
+        return self.with_images(lambda image: locate(image, root))
 
     def conversation(self, load: Callable[[ImageSource], Image]) -> Conversation:
         if self.error:
@@ -97,7 +95,7 @@ def turns_of(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [*_entries(row, "history"), *_entries(row, "messages")]
 
 
-def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], str | None]:
+def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Turn, ...], str | None]:
     entries = turns_of(row)
     if row.get("question") not in (None, ""):
         entries.append({"role": "user", "content": row["question"]})
@@ -115,9 +113,9 @@ def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], str | None]:
         if role in ("system", "developer"):
             system.append(text)
         elif role == "user":
-            messages.append(Message("user", text, images))
+            messages.append(Turn("user", text, images))
         elif role == "assistant":
-            messages.append(Message("assistant", text))
+            messages.append(Turn("assistant", text))
         else:
             raise InputError(f"a message's role must be user, assistant or system, not {role!r}")
     if not messages or messages[-1].role != "user":
@@ -134,7 +132,7 @@ def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], str | None]:
     return tuple(messages), "\n".join(system) if system else None
 
 
-def place_images(messages: Sequence[Message], waiting: tuple[ImageSource, ...]) -> list[Message]:
+def place_images(messages: Sequence[Turn], waiting: tuple[ImageSource, ...]) -> list[Turn]:
     """Each takes the place of a user's `<image>`, and those left over join the first question.
 
     Placeholders beyond the images are the writer's own text.
@@ -144,7 +142,7 @@ def place_images(messages: Sequence[Message], waiting: tuple[ImageSource, ...]) 
     for at in asking:
         if count := min(placed[at].text.count(PLACEHOLDER), len(waiting)):
             text = placed[at].text.replace(PLACEHOLDER, "", count).strip()
-            placed[at] = Message("user", text, placed[at].images + waiting[:count])
+            placed[at] = Turn("user", text, placed[at].images + waiting[:count])
             waiting = waiting[count:]
     if waiting and asking:
         placed[asking[0]] = replace(placed[asking[0]], images=placed[asking[0]].images + waiting)

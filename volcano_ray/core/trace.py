@@ -4,8 +4,6 @@ Any method may give one of these, and any other keys besides. A method's own key
 these names and another meaning, so each reader checks the shape before it believes a name.
 """
 
-from __future__ import annotations
-
 import base64
 import dataclasses
 import math

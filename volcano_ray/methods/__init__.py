@@ -1,7 +1,5 @@
 """The built-in methods, and how a name becomes a mode. No other module lists them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Mapping
 

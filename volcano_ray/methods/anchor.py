@@ -11,6 +11,7 @@ from volcano_ray.core.chat import (
     Completion,
     Conversation,
     Generator,
+    Image,
     Request,
     Sampling,
     Turn,
@@ -21,7 +22,7 @@ from volcano_ray.core.trace import Weights, weights_of
 if TYPE_CHECKING:
     from torch import Tensor
 
-_NO_CLAIM = Turn("assistant", "OK.")  # models do worse where turns do not alternate
+_NO_CLAIM = Turn[Image]("assistant", "OK.")  # models do worse where turns do not alternate
 _PRONOUN = re.compile(
     r"""\b(it|its|they|them|their|he|him|his|she|her
         | (ones?|that|those)(?=\s*([?.!,]|$|(in|on|at|here|there|visible|object|thing)\b)))\b""",

@@ -1,7 +1,5 @@
 """Plain decoding."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from volcano_ray.core.chat import Answer, Conversation, Generator, Request, Sampling

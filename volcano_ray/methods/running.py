@@ -1,7 +1,5 @@
 """Runs a mode on one question: it seeds, orders and counts the calls, and cuts the answer."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """The model checks each object that a text claims, and the text is corrected. No training."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Annotated, Any
 

@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import decode_source
 from pathlib import PurePath
@@ -61,14 +62,24 @@ def _source(method: Method) -> dict[str, Any]:
     }
 
 
-def claim(folder: RunFolder, manifest: Mapping[str, Any], *, is_begun: bool) -> None:
-    """A folder in which nothing was finished, on a mistyped setting say, has nothing to protect."""
-    if (saved := folder.manifest()) and is_begun:
-        then, now = saved.get("image_content"), manifest.get("image_content")
-        images = ["the content of the images has changed"] if then and now and then != now else []
-        refuse(folder, differences(saved, manifest) or images)
-        manifest = {**manifest, "image_content": then} if then else manifest
-    folder.write_manifest(manifest)
+@contextmanager
+def claimed(
+    kind: str, out: str | None, manifest: Mapping[str, Any], is_begun: Callable[[RunFolder], object]
+) -> Iterator[RunFolder]:
+    """Locks the folder of a build or a training run, and refuses one that holds another's work.
+
+    One in which nothing was finished, on a mistyped setting say, has nothing to protect.
+    """
+    folder = RunFolder(run_location(out, manifest), kind)
+    with folder.locked():
+        if (saved := folder.manifest()) and is_begun(folder):
+            then, now = saved.get("image_content"), manifest.get("image_content")
+            refuse(folder, differences(saved, manifest))
+            if then and now and then != now:
+                refuse(folder, ["the content of the images has changed"])
+            manifest = {**manifest, "image_content": then} if then else manifest
+        folder.write_manifest(manifest)
+        yield folder
 
 
 def refuse(folder: RunFolder, differences: Sequence[str]) -> None:

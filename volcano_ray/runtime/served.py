@@ -40,8 +40,8 @@ class ServedReplica:
         from ray import serve
 
         self._model: Any = serve.get_deployment_handle(MODEL_DEPLOYMENT, name)
-        self._name, self._paths = name, paths
-        self.settings, self.last_to_answer = settings, ""
+        self._pool, self._paths = name, paths
+        self.settings, self.name = settings, ""  # of the replica that gave the last answers
 
     def counters(self) -> dict[str, int]:
         return {}  # the service's own would hold its other callers' work
@@ -61,14 +61,14 @@ class ServedReplica:
             except BackPressureError:
                 outcomes = None
             except RayServeException as error:
-                raise VolcanoError(f"the pool {self._name!r} has stopped: {error}") from error
+                raise VolcanoError(f"the pool {self._pool!r} has stopped: {error}") from error
             except RayActorError as error:
                 raise ReplicaDied from error
             if isinstance(outcomes, VolcanoError):
                 raise outcomes
             if outcomes is not None:
                 # A replica knows which dtype it chose.
-                self.last_to_answer, self.settings, answered = outcomes
+                self.name, self.settings, answered = outcomes
                 return answered
             await asyncio.sleep(wait * random.uniform(0.5, 1))
             wait = min(2 * wait, _LONGEST_WAIT)
@@ -79,6 +79,6 @@ class ServedReplica:
 
         pending = asyncio.ensure_future(response)
         while not (await asyncio.wait([pending], timeout=_SECONDS_BETWEEN_CHECKS))[0]:
-            if self._name not in (await asyncio.to_thread(serve.status)).applications:
-                raise VolcanoError(f"the pool {self._name!r} has stopped")
+            if self._pool not in (await asyncio.to_thread(serve.status)).applications:
+                raise VolcanoError(f"the pool {self._pool!r} has stopped")
         return pending.result()

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -47,7 +46,7 @@ class Model:
     def __init__(self, model: ModelSettings, keys: Keys, paths: SharedPaths, blocks: int) -> None:
         keep_port_local()
         paths.check_here()
-        self._replica, self._name = load_replica(model, keys), uuid.uuid4().hex
+        self._replica = load_replica(model, keys)
         self._engine = cast("Engine", self._replica.generator)
         self._free_blocks, self._streams = blocks, 0
         self._fault: VolcanoError | None = None
@@ -107,7 +106,7 @@ class Model:
         try:
             paths.check_here()
             outcomes = await self._replica.answer_samples(samples, method)
-            return self._name, self._replica.settings, outcomes
+            return self._replica.name, self._replica.settings, outcomes
         except InputError as error:
             return error
         except VolcanoError as error:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from volcano_ray.data.record import Record
+from volcano_ray.core.sample import Sample
 from volcano_ray.train.data_loading import RecordStats
 
 
-def by_image(records: Mapping[int, Record], most: int) -> list[list[int]]:
+def by_image(records: Mapping[int, Sample], most: int) -> list[list[int]]:
     """Groups of at most `most` records. A record with no image is a group of its own."""
     groups: dict[object, list[int]] = defaultdict(list)
     for index, record in records.items():
@@ -18,7 +18,7 @@ def by_image(records: Mapping[int, Record], most: int) -> list[list[int]]:
 
 
 def global_batches(
-    records: Mapping[int, Record], size: int, epochs: int, seed: int
+    records: Mapping[int, Sample], size: int, epochs: int, seed: int
 ) -> Iterator[list[int]]:
     """Each step's records. Images are shuffled with their records, whatever the workers."""
     groups, draw = by_image(records, size), random.Random(seed)
@@ -30,10 +30,10 @@ def global_batches(
 
 def shares(
     batch: Sequence[int],
-    records: Mapping[int, Record],
+    records: Mapping[int, Sample],
     measured: Mapping[int, RecordStats],
     workers: int,
-) -> list[list[Record]]:
+) -> list[list[Sample]]:
     """Splits a batch into a run for each worker, of about equal tokens. An image counts once."""
     costs = [
         measured[index].tokens
@@ -44,7 +44,7 @@ def shares(
         )
         for at, (before, index) in enumerate(zip([batch[0], *batch], batch, strict=False))
     ]
-    parts: list[list[Record]] = [[] for _ in range(workers)]
+    parts: list[list[Sample]] = [[] for _ in range(workers)]
     total = sum(costs)
     for index, cost, end in zip(batch, costs, accumulate(costs), strict=True):
         parts[int((end - cost / 2) * workers / total)].append(records[index])

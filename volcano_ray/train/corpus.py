@@ -12,9 +12,8 @@ from typing import Any
 from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError, SampleError
 from volcano_ray.core.images import load_image
-from volcano_ray.core.sample import ImageSource
+from volcano_ray.core.sample import ImageSource, Sample
 from volcano_ray.data.conversations import image_root, read_conversations
-from volcano_ray.data.record import Record
 from volcano_ray.methods.volcano.prompts import StagePrompts
 from volcano_ray.runs.folder import RunFolder
 from volcano_ray.train import batches
@@ -40,7 +39,7 @@ class Corpus:
         }
 
     @property
-    def usable(self) -> dict[int, Record]:
+    def usable(self) -> dict[int, Sample]:
         return {i: record for i, record in enumerate(self.all) if not self.measured[i].dropped}
 
     def digest(self) -> str:
@@ -67,7 +66,7 @@ class Corpus:
             cause = first.get("error") or first["reason"]
             raise InputError(f"no record of {flag} can be used. {first['place']}: {cause}")
 
-    def shares(self, size: int, epochs: int, seed: int, workers: int) -> list[list[list[Record]]]:
+    def shares(self, size: int, epochs: int, seed: int, workers: int) -> list[list[list[Sample]]]:
         """For each worker, its records in each step."""
         usable = self.usable
         steps = [
@@ -83,7 +82,7 @@ class Corpus:
 
     def problems(self) -> list[dict[str, Any]]:
         return [
-            {"id": self.all[i].id, "place": self.all[i].place}
+            {"id": self.all[i].id, "place": self.all[i].columns["place"]}
             | {"reason": each.dropped or "shortened", "error": each.error}
             for i, each in sorted(self.measured.items())
             if each.dropped or each.is_shortened
@@ -99,7 +98,7 @@ class Corpus:
         }
 
 
-def image_digest(records: Sequence[Record]) -> str | None:
+def image_digest(records: Sequence[Sample]) -> str | None:
     """Hashes the images' content. None if none can be read, so a finished run opens without."""
 
     def digest(image: ImageSource) -> str:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pyarrow as pa
 
 from volcano_ray.core.errors import SampleError, VolcanoError
+from volcano_ray.core.sample import Sample
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.data.record import Record
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import SharedPaths, this_node
 from volcano_ray.runtime.packed import dataset_of, packed, unpacked, values_of
@@ -41,11 +41,11 @@ class DataLoader:
     paths: SharedPaths
     max_length: int
 
-    def measure(self, blocks: Sequence[dict[int, Record]]) -> Iterator[dict[int, RecordStats]]:
+    def measure(self, blocks: Sequence[dict[int, Sample]]) -> Iterator[dict[int, RecordStats]]:
         most = max(1, min(len(blocks) // _BLOCKS_WORTH_AN_ACTOR, _MOST_MEASURING))
         return self._map(blocks, self._measure, most, num_cpus=1)
 
-    def packs(self, batches: Sequence[list[Record]], limit: int) -> Iterator[list[Pack]]:
+    def packs(self, batches: Sequence[list[Sample]], limit: int) -> Iterator[list[Pack]]:
         """Each batch's packs, in order. Made on this node, with no CPU booked: none may be free."""
         from ray.data import DataContext, ExecutionResources
 
@@ -71,10 +71,10 @@ class DataLoader:
                 )
             )
 
-    def _measure(self, records: dict[int, Record]) -> dict[int, RecordStats]:
+    def _measure(self, records: dict[int, Sample]) -> dict[int, RecordStats]:
         tokenise = self._tokeniser()
 
-        def measure(record: Record) -> RecordStats:
+        def measure(record: Sample) -> RecordStats:
             try:
                 examples, is_shortened = tokenise(record)
             except SampleError as error:
@@ -87,7 +87,7 @@ class DataLoader:
 
         return {index: measure(record) for index, record in records.items()}
 
-    def _pack(self, batch: list[Record], limit: int) -> list[Pack]:
+    def _pack(self, batch: list[Sample], limit: int) -> list[Pack]:
         """Not a closure: pickling one evaluates its annotations, and `Pack` is not imported."""
         from volcano_ray.train.packing import pack_records
 

@@ -15,8 +15,7 @@ import numpy as np
 
 from volcano_ray.core.chat import Conversation, Image, Turn
 from volcano_ray.core.images import load_image
-from volcano_ray.core.sample import ImageSource
-from volcano_ray.data.record import Record
+from volcano_ray.core.sample import ImageSource, Sample
 from volcano_ray.models.families.base import Family
 from volcano_ray.models.prompt import Piece, Prompt, Tile
 
@@ -41,7 +40,7 @@ class Tokeniser:
         self._images: dict[ImageSource, Image] = {}
         self._layouts: dict[Image, Sequence[Piece]] = {}
 
-    def __call__(self, record: Record) -> Tokenised:
+    def __call__(self, record: Sample) -> Tokenised:
         turns = tuple(
             Turn(m.role, m.text, tuple(map(self._load, m.images))) for m in record.messages
         )
@@ -121,7 +120,7 @@ def _inputs(example: Example) -> tuple[int, ...]:
     return (*example.prompt.keys, *example.answer[:-1])  # nothing is predicted from the last
 
 
-def pack_records(records: Sequence[Record], tokenise: Tokeniser, limit: int) -> Iterator[Pack]:
+def pack_records(records: Sequence[Sample], tokenise: Tokeniser, limit: int) -> Iterator[Pack]:
     """Packs of at most `limit` rows. An image's neighbouring records share one, if they fit."""
     tree = _Tree()
     for _, group in groupby(records, lambda record: record.images or id(record)):

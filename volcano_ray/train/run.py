@@ -46,12 +46,11 @@ def train(
     }
     manifest = identity.identify("train", plan.model, chosen)
     manifest["image_content"] = image_digest([*training.all, *validation.all])
-    folder = RunFolder(identity.run_location(out, manifest), "training")
-    with folder.locked():
-        finished = folder.read("summary.json")
-        identity.claim(folder, manifest, is_begun=bool(finished or _has_checkpoint(folder)))
+    with identity.claimed(
+        "training", out, manifest, lambda it: it.read("summary.json") or _has_checkpoint(it)
+    ) as folder:
         watcher.announce(folder.location, plan.model)
-        if finished:
+        if folder.read("summary.json"):
             folder.remove(CHECKPOINTS)
             return folder.summary()
         loop, steps = _prepare(folder, training, validation, plan, recipe, watcher)

@@ -3,8 +3,6 @@
 Call it only with what the person who starts a command wrote, never with a request or a file's text.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

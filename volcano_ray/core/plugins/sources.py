@@ -1,7 +1,5 @@
 """A plug-in's source files: finds them, and imports them from memory, here or on a worker."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import inspect

@@ -1,4 +1,4 @@
-"""The built-in benchmarks. Each module is one, named as on the command line, with its `TASK`."""
+"""The built-in benchmarks. Each module is one, named as on the command line."""
 
 import importlib
 import inspect
@@ -15,8 +15,9 @@ NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__))
 
 
 def task_class(name: str) -> type[Task]:
-    """`name` is one of NAMES."""
-    return importlib.import_module(f"{__name__}.{name}").TASK
+    """`name` is one of NAMES, and its class has the same but for capitals."""
+    members = vars(importlib.import_module(f"{__name__}.{name}")).items()
+    return next(it for called, it in members if called.lower() == name and inspect.isclass(it))
 
 
 def load_task(spec: str) -> tuple[str, type[Task]]:

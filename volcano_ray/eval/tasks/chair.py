@@ -194,6 +194,3 @@ def _image_id(name: str) -> str:
     """From 139, "139" or "COCO_val2014_000000000139.jpg"."""
     digits = re.search(r"(\d+)(\.\w+)?$", name)
     return str(int(digits[1])) if digits else name
-
-
-TASK = Chair

@@ -119,6 +119,3 @@ def _counts(grades: tuple[float, float]) -> dict[str, float]:
         **dict(zip(_CRITERIA, grades, strict=True)),
         "right": grades[0] >= _HALF_RIGHT,
     }
-
-
-TASK = Gavie

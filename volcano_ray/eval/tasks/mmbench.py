@@ -11,9 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from volcano_ray.core.chat import Turn
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.extraction import read_letter, read_option
-from volcano_ray.core.sample import Message, Sample
+from volcano_ray.core.sample import Sample
 from volcano_ray.data.embedded import Spool
 from volcano_ray.data.formats import Row
 from volcano_ray.data.questions import Questions
@@ -79,7 +80,7 @@ alone, or with Z if the answer means none of them."""
             cells["image"], cells["g_index"] = photo.digest, _question_of(row)
             image = photo.file.read_bytes() if photo.file else b""
             error = "the row has no readable image" if with_images and not image else None
-            asked = Message("user", text, (image,) if image else ())
+            asked = Turn("user", text, (image,) if image else ())
             questions.add(Sample(index, (asked,), columns=cells, error=error), row.place)
         return questions
 
@@ -216,6 +217,3 @@ def _official_choice(answer: str, options: Mapping[str, str]) -> str | None:
     held = [letter for letter, text in options.items() if text.lower() in answer.lower()]
     is_short = len(answer) <= 2 * sum(map(len, options.values()))
     return held[0] if len(held) == 1 and is_short else None
-
-
-TASK = MmBench

@@ -128,6 +128,3 @@ def _official_rating(verdict: Verdict) -> int:
         n for n in range(7) if verdict.replies and f"rating: {n}" in verdict.replies[0].lower()
     ]
     return found[0] if len(found) == 1 else 0
-
-
-TASK = MmHal

@@ -118,6 +118,3 @@ def _official_score(verdict: Verdict) -> float:
             if 0 <= (score := float(reply.split()[0])) <= 1:
                 return score
     return 0.0
-
-
-TASK = MmVet

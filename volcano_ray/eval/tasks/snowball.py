@@ -237,6 +237,3 @@ def _counts(sample: Sample, readings: Mapping[Id, Reading]) -> dict[str, float]:
     if row["setting"] != "clean" and clean and clean.right:
         counts |= {"right_when_clean": 1, "flipped": misled, "lost": not right}
     return counts
-
-
-TASK = Snowball

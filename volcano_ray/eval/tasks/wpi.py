@@ -24,6 +24,3 @@ class Wpi(Snowball):
     @staticmethod
     def metrics(totals: Totals) -> dict[str, Any]:
         return {"accuracy": Snowball.metrics(totals)["accuracy"]}
-
-
-TASK = Wpi

@@ -1,7 +1,5 @@
 """Volcano's critique, revise and decide loop (Lee et al., NAACL 2024), Algorithm 1."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 from volcano_ray.core.chat import Answer, Conversation, Generator, Request, Sampling

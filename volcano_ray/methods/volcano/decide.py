@@ -1,7 +1,5 @@
 """Volcano's third stage: the model chooses between its best answer and the revision."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import re

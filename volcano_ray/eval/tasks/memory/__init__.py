@@ -7,9 +7,10 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from volcano_ray.core.chat import Turn
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.extraction import read_phrases, read_yes_no
-from volcano_ray.core.sample import Message, Sample
+from volcano_ray.core.sample import Sample
 from volcano_ray.data.questions import Questions
 from volcano_ray.eval.scoring.statistics import Totals, Unit, ratio
 from volcano_ray.eval.scoring.task import Answers, Task, Verdicts
@@ -91,7 +92,7 @@ def thing_in(sample: Sample) -> Thing:
 
 def _sample(pope: Sample, case: Case) -> Sample:
     texts = [*(text for each in case.history for text in each), case.question]
-    first, *rest = (Message("assistant" if at % 2 else "user", t) for at, t in enumerate(texts))
+    first, *rest = (Turn[Any]("assistant" if at % 2 else "user", t) for at, t in enumerate(texts))
     columns = {
         "image": pope.columns["image"],
         "question": case.question,
@@ -111,6 +112,3 @@ def _is_right(answer: str | None, question: str, label: str) -> bool | None:
         return None if said is None else said == label
     found = read_phrases(answer or "", {label: label})
     return None if found is None else bool(found)
-
-
-TASK = Memory

@@ -110,6 +110,3 @@ def _split_metrics(totals: Totals, split: str) -> dict[str, Any]:
         "f1": ratio(2 * hits, claimed + count("yes"), empty=0),
         "yes_ratio": ratio(said_yes, asked),
     }
-
-
-TASK = Pope

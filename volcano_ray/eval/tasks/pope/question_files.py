@@ -9,9 +9,10 @@ from pathlib import PurePath
 from typing import Any
 
 from volcano_ray.core import storage
+from volcano_ray.core.chat import Turn
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.phrases import SHORT_ANSWER
-from volcano_ray.core.sample import Message, Sample
+from volcano_ray.core.sample import Sample
 from volcano_ray.data import built_in
 from volcano_ray.data.formats import TABLE_SUFFIXES, Row, suffix
 from volcano_ray.data.questions import Questions
@@ -56,7 +57,7 @@ def read_questions(
         if label is None and (label := known_labels().get(_identity(cells))) is None:
             raise InputError(f"{place}: no label for this question in {labels or folder}")
         image = cells.pop("embedded", None) or cells["image"]
-        asked = Message("user", f"{cells['question']}\n{SHORT_ANSWER}", (image,))
+        asked = Turn("user", f"{cells['question']}\n{SHORT_ANSWER}", (image,))
         id = f"{cells['category']}-{cells['question_id']}"
         questions.add(Sample(id, (asked,), columns=cells | {"label": label}), place)
     return questions
