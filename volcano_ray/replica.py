@@ -76,8 +76,9 @@ class Replica:
         stop: Sequence[str] = (),
         logprobs: int | None = None,
     ) -> Answer:
-        """`on_token` gets each stage's name and tokens as they are made.
+        """Answers one conversation.
 
+        `on_token` gets each stage's name and tokens as they are made.
         `stop` cuts the answer and has no say in what it is. `logprobs` needs a local model.
         """
         return await running.answer(
@@ -121,7 +122,7 @@ class Replica:
 
 
 def load_long_lived(settings: ModelSettings) -> Replica:
-    """For a process that keeps one model until it ends.
+    """Loads a replica, with less garbage collection, for a process that keeps it to the end.
 
     Python's collector would walk all of torch and transformers again and again: two seconds of
     the start and the exit, and pauses in between.
@@ -136,8 +137,9 @@ def load_long_lived(settings: ModelSettings) -> Replica:
 
 
 def _mute_leak_reports() -> None:
-    """Triton's C++ lists frozen objects as leaks once Python has ended, and has no switch for it.
+    """Silences standard error for the libraries' last words.
 
+    Triton's C++ lists frozen objects as leaks once Python has ended, and has no switch for it.
     Python's own messages still get out, through a copy of the descriptor.
     """
     if "triton" in sys.modules and sys.stderr is sys.__stderr__ and sys.stderr:

@@ -14,7 +14,10 @@ _OPENAI_ACCOUNT = (_OPENAI_KEY, _BASE_URL, _HEADERS, "OPENAI_ORG_ID", "OPENAI_PR
 
 @dataclass(frozen=True)
 class Credentials:
-    """A role's own key goes wherever the role points. OpenAI's goes only where it belongs."""
+    """Chooses the key and headers that an endpoint may be sent.
+
+    A role's own key goes wherever the role points. OpenAI's goes only where it belongs.
+    """
 
     role: Role
     endpoint: str
@@ -39,7 +42,7 @@ class Credentials:
         return (self._own, *(_OPENAI_ACCOUNT if with_account else ()))
 
     def withheld_headers(self) -> list[str]:
-        """Those that the openai client fills from the environment, whatever the host."""
+        """The headers that the openai client would fill in, and this host must not get."""
         if self.is_openai_s:
             return []
         custom = (line.partition(":") for line in os.environ.get(_HEADERS, "").split("\n"))
@@ -71,7 +74,10 @@ def _value(variable: str) -> str:
 
 
 def _address(url: str) -> tuple[str, str, int, str] | None:
-    """The path counts too: a gateway may send each path to another provider."""
+    """The scheme, host, port and path by which two URLs are the same endpoint.
+
+    The path counts too: a gateway may send each path to another provider.
+    """
     try:
         parts = urlsplit(url)
         port = parts.port or (443 if parts.scheme == "https" else 80)

@@ -27,7 +27,10 @@ _SAMPLING, _NOT_SUPPORTED = {"temperature", "top_p"}, ("unsupported_parameter", 
 
 
 class Endpoint:
-    """The openai client retries 429s, server errors and time-outs; empty replies are ours."""
+    """A Generator that calls an OpenAI-compatible server.
+
+    The openai client retries 429s, server errors and time-outs; empty replies are ours.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,10 @@ class Endpoint:
         return await asyncio.wrap_future(self._threads.submit(work, request))
 
     def _score(self, request: Request) -> Completion:
-        """Sees only the likeliest tokens along the greedy reply. The rest get minus infinity."""
+        """Scores continuations from the log-probabilities of a greedy reply.
+
+        Sees only the likeliest tokens along the greedy reply. The rest get minus infinity.
+        """
         if not self._gives_scores:
             raise NoScores("the endpoint gives no log-probabilities")
         greedy = Sampling(max_new_tokens=max(map(len, request.continuations)))
@@ -186,7 +192,10 @@ def _without(headers: list[str], key: str) -> dict[str, Any]:
 
 
 def _data_url(image: Image) -> str:
-    """Re-encoded, so that every server sees the upright RGB picture and none of its metadata."""
+    """Encodes an image for a request.
+
+    Re-encoded, so that every server sees the upright RGB picture and none of its metadata.
+    """
     picture, buffer = decode(image), io.BytesIO()
     picture.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
     picture.info.clear()

@@ -17,7 +17,10 @@ _MOST_TOKENS = 2048
 
 
 class ReplyCache:
-    """`role` names the folder of replies, and the key's variable: JUDGE_API_KEY for "judge"."""
+    """Asks a text model, and saves each reply so that it is not paid for again.
+
+    `role` names the folder of replies, and the key's variable: JUDGE_API_KEY for "judge".
+    """
 
     def __init__(self, role: Role, remote: ModelSettings) -> None:
         self._role, self._remote = role, remote
@@ -62,6 +65,6 @@ class ReplyCache:
 
 
 def quoted(value: object) -> str:
-    """As JSON on one line, so that a field cannot leave its place in a prompt."""
+    """Quotes a value as JSON on one line, so that it cannot leave its place in a prompt."""
     escaped = json.dumps(value, ensure_ascii=False)
     return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda c: f"\\u{ord(c[0]):04x}", escaped)

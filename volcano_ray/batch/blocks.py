@@ -15,7 +15,7 @@ from volcano_ray.runtime.grouping import BlockSize, group
 
 
 class Label(NamedTuple):
-    """Goes with a block, and comes back in its report."""
+    """Identifies a block and its chunk. It comes back in the block's report."""
 
     number: int
     chunk: int  # the number of its first row
@@ -36,7 +36,10 @@ class Reader:
     whole: Chunk | None  # the input, if it is of one chunk
 
     def blocks(self, size: BlockSize) -> Iterator[Block]:
-        """The same each time: Ray begins again if the process that reads is lost."""
+        """Yields the blocks that are left to answer.
+
+        The same each time: Ray begins again if the process that reads is lost.
+        """
         numbers = count()
         for chunk, offsets, is_retry in self._work():
             first = chunk.start.row
@@ -46,7 +49,10 @@ class Reader:
                 yield Block(label, {first + at: self._to_ask(chunk, at) for at in rows})
 
     def _work(self) -> Iterator[tuple[Chunk, Iterable[int], bool]]:
-        """Rows that have failed come last, so that they hold up no others."""
+        """Yields each chunk with the rows to do, and whether they are retries.
+
+        Rows that have failed come last, so that they hold up no others.
+        """
         index, cursor = deepcopy(self.backlog.index), _Cursor(self.source, self.whole)
 
         def again(offsets: Offsets, is_retry: bool) -> Iterator[tuple[Chunk, list[int], bool]]:
@@ -70,7 +76,7 @@ class Reader:
 
 
 class _Cursor:
-    """Goes on reading where the chunk that is wanted is the next."""
+    """Reads chunks by position, without opening the file again for consecutive ones."""
 
     def __init__(self, source: Source, whole: Chunk | None) -> None:
         self._source, self._whole = source, whole

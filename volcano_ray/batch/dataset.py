@@ -55,7 +55,7 @@ def answer(
 
 
 def _pack(table: pa.Table, columns: ColumnNames, root: str, size: BlockSize) -> pa.Table:
-    """One row for each block."""
+    """Groups rows by image, and packs each group as one row."""
     names = table.column_names
     rows = table.to_pylist()
     columns.check("the dataset", rows[0])

@@ -21,7 +21,7 @@ _HOPELESS_ROWS = 300
 
 
 class Totals:
-    """What this invocation has done."""
+    """Adds up the replicas' reports, for the progress bar and the summary."""
 
     def __init__(self, resumed: int, watcher: Watcher, *, keep_going: bool) -> None:
         self.resumed, self._watcher = resumed, watcher
@@ -67,7 +67,10 @@ class Totals:
 
 
 class _Outlook:
-    """Goes by the order in which blocks were sent, since failures come back soonest."""
+    """Detects a run whose first rows all fail.
+
+    Goes by the order in which blocks were sent, since failures come back soonest.
+    """
 
     def __init__(self) -> None:
         self._has_hope, self._next, self._failed = False, 0, 0

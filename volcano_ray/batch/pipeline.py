@@ -26,7 +26,7 @@ _ALLOWANCE = "rows allowed"
 
 
 class BadInput(InputError):
-    """Found late, by the reader. All that came before its chunk has been answered."""
+    """A fault in a later chunk of the input. The chunks before it have been answered."""
 
 
 class _Unreadable(NamedTuple):
@@ -61,7 +61,10 @@ def stream_reports(
 
 
 def _at_once(reader: Reader, pool: Pool) -> tuple[Dataset, Pool]:
-    """Ray deals blocks out by turns, so no replica may have room for more than its share."""
+    """Makes a Dataset of all of a small input's blocks, and a pool that shares them evenly.
+
+    Ray deals blocks out by turns, so no replica may have room for more than its share.
+    """
     blocks = list(reader.blocks(pool.block_size))
     if len(blocks) <= pool.least * pool.blocks_at_once and pool.least > 1:
         blocks.sort(key=lambda block: -len(block.samples))
@@ -70,7 +73,10 @@ def _at_once(reader: Reader, pool: Pool) -> tuple[Dataset, Pool]:
 
 
 def _paced(reader: Reader, pool: Pool, ledger: Ledger) -> Iterator[Block | _Unreadable]:
-    """Ray would let it read gigabytes ahead, and small blocks wait in the driver's memory."""
+    """Yields blocks no faster than the driver allows.
+
+    Ray would let it read gigabytes ahead, and small blocks wait in the driver's memory.
+    """
     sent = allowed = 0
     try:
         for block in reader.blocks(pool.block_size):

@@ -32,7 +32,7 @@ class Plan:
         self.method = Defaults.of(self.model).fill(method)
 
     def keep_dtype(self, dtype: Dtype) -> None:
-        """For a run that resumes, perhaps on hardware that would choose another."""
+        """Fixes the dtype of a run that resumes, perhaps on hardware that prefers another."""
         self.model = replace(self.model, dtype=dtype)
         if self._pool:
             self._pool = replace(self._pool, model=replace(self._pool.model, dtype=dtype))

@@ -58,8 +58,9 @@ def run(
     keeps_judged: bool = False,
     keep_going: bool = False,
 ) -> Finished:
-    """`head` is the first chunk, if the caller has read it. `origin` goes into the summary.
+    """Answers the rows of `source` that have no answer yet, and writes the run's final files.
 
+    `head` is the first chunk, if the caller has read it. `origin` goes into the summary.
     With `keeps_judged`, a whole run that has been judged since keeps its summary.
     """
     began, head = time.monotonic(), head or next(source.chunks())

@@ -32,8 +32,9 @@ class Destination(NamedTuple):
     driver: tuple[str, int]  # its host and process
 
     def is_open(self, model: ModelSettings) -> bool:
-        """Not on a node that lacks the folder, nor once the driver that locked it has gone.
+        """Whether this worker may write to the run folder itself.
 
+        Not on a node that lacks the folder, nor once the driver that locked it has gone.
         Nor until the folder records the model's dtype, so that no answer's is ever unknown.
         """
         host, process = self.driver

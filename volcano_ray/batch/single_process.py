@@ -20,7 +20,10 @@ from volcano_ray.replica import load_long_lived
 def answer_alone(
     block: Block, model: ModelSettings, method: MethodSettings, destination: Destination
 ) -> Report | None:
-    """None if the child died, so that Ray can find the row that killed it."""
+    """Answers one block in a child process.
+
+    None if the child died, so that Ray can find the row that killed it.
+    """
     command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as child:
         assert child.stdin and child.stdout  # noqa: PT018

@@ -25,7 +25,7 @@ _LEAST_SECONDS_FOR_OTHERS_TO_LOAD = 30
 
 
 class _Guarded:
-    """A replica, with the rows that kill it kept apart."""
+    """Loads a replica, and answers through a CrashGuard."""
 
     def __init__(self, config: WorkerConfig) -> None:
         import ray
@@ -48,8 +48,9 @@ class _Guarded:
 
 @contextmanager
 def _starting_together(config: WorkerConfig, actor: str) -> Iterator[None]:
-    """The first to load would take a small job whole, so it waits for those that are loading.
+    """Waits, after loading, for the pool's other replicas.
 
+    The first to load would take a small job whole, so it waits for those that are loading.
     It does not wait for a node to start, nor for longer than its own load took.
     """
     ledger, began = config.ledger, time.monotonic()

@@ -39,7 +39,7 @@ class Build:
         self._resumed = 0
 
     def drop(self, id: object, reason: str, error: str | None = None) -> None:
-        """With an `error` it counts as failed."""
+        """Records that an item is left out. With an `error` it counts as failed."""
         self._drops.append({"id": id, "reason": reason, "error": error})
 
     def make(self, stage: str, maker: Maker, units: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +65,10 @@ class Build:
     def finish(
         self, samples: int, files: Mapping[str, bytes], images: str | None = None, **counts: Any
     ) -> dict[str, Any]:
-        """With no `files`, nothing could be built. `images` is the folder that they refer to."""
+        """Writes the built files and the summary.
+
+        With no `files`, nothing could be built. `images` is the folder that they refer to.
+        """
         self.folder.write("dropped.jsonl", map(json_line, self._drops))
         summary = {
             "format": SUMMARY_FORMAT,
@@ -131,7 +134,10 @@ def building(
     teacher: Teacher | None,
     watcher: Watcher,
 ) -> Iterator[Build]:
-    """`chosen` is all that decides the result, by flag. `drops` were left out on reading."""
+    """Opens a build's folder.
+
+    `chosen` is all that decides the result, by flag. `drops` were left out on reading.
+    """
     manifest = identity.identify(task, None, {**chosen, "teacher": teacher and teacher.name})
     with identity.claimed(
         "build", out, manifest, lambda it: storage.is_folder(f"{it.location}/parts")

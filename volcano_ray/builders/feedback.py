@@ -157,7 +157,10 @@ def _cases(
 def _opposites(
     attempts: Mapping[str, Attempt], cases: Mapping[str, list[Any]], seed: int
 ) -> dict[str, Attempt]:
-    """Some questions get a second initial answer, until as many are wrong as right."""
+    """Chooses the questions that balance the data.
+
+    Some questions get a second initial answer, until as many are wrong as right.
+    """
     right = [id for id in cases if cases[id][0]["is_right"]]
     wrong = [id for id in cases if not cases[id][0]["is_right"]]
     most, least = sorted((right, wrong), key=len, reverse=True)

@@ -39,7 +39,10 @@ def build_pope(sources: Sources, out: str | None, watcher: Watcher) -> dict[str,
 async def _choose(
     statistics: Statistics, pairs: int, seed: int, photo: Photo, _: object
 ) -> dict[str, list[str]]:
-    """As many absent objects as present ones, so that half of the answers are yes."""
+    """Picks a photo's objects for each split.
+
+    As many absent objects as present ones, so that half of the answers are yes.
+    """
     absent = statistics.absent(photo)
     if not absent:
         raise Dropped("every category is in the photo")

@@ -15,7 +15,7 @@ PREFIX = "option_"  # of a flag's parameter, since an option may have any name
 
 
 def option_flags(methods: Iterable[Method]) -> list[inspect.Parameter]:
-    """They are taken as text. The option checks it, as it does for `--set`."""
+    """A flag for each option. It takes text, which the option checks as for `--set`."""
     flags = []
     for method in methods:
         for name, each in method.parameters.items():

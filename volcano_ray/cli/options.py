@@ -146,7 +146,7 @@ class Chosen:
         return ModelSettings(**self.among(ModelSettings))
 
     def method(self, **defaults: Any) -> MethodSettings:
-        """Of several modes, the last counts."""
+        """The settings: the flags over the `defaults`. Of several modes, the last counts."""
         given: dict[str, Any] = defaults | self.among(MethodSettings) | {"options": self.options()}
         if "mode" in self.given:
             given["mode"] = self.given["mode"][-1]

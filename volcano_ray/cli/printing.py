@@ -37,7 +37,7 @@ _DECISIONS = {
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text from a model or a file, which must not steer the terminal."""
+    """Makes text from a model or a file safe to print: it cannot steer the terminal."""
     return Text(_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), style)
 
 
@@ -94,7 +94,7 @@ def show_answer(answer: str, trace: Trace) -> None:
 
 
 def _add_checks(steps: Table, initial: str, checks: Checks) -> None:
-    """The brackets show where there is no colour."""
+    """Adds the checked text, with unsupported claims in brackets, and each one's support."""
     marked, at = Text(), 0
     unsupported = [claim for claim in checks["claims"] if not claim["supported"]]
     for claim in unsupported:

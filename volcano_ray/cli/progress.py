@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def watching(*, resumes: bool = True) -> Iterator[Progress]:
-    """For a command that runs on Ray."""
+    """Shows progress while a long command runs, and turns Ctrl-C into advice."""
     printing.reserve_output()
     watcher = Progress()
     try:

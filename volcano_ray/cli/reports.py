@@ -87,7 +87,10 @@ def explain(
 
 
 def _stem(out: str | None) -> str:
-    """By default, a new name in the user's runs. Only a pair of ours is replaced unnamed."""
+    """The path, less its suffix, of the two files that `explain` writes.
+
+    By default, a new name in the user's runs. Only a pair of ours is replaced unnamed.
+    """
     from volcano_ray.core import storage
 
     stem, kind = os.path.splitext(

@@ -91,7 +91,7 @@ def _show_run(run: Mapping[str, Any]) -> None:
 
 
 def _show_variants(variants: Mapping[str, Any], shares: Shares) -> None:
-    """The interval and the p-value are of the first metric."""
+    """Prints a row for each variant. The interval and p-value are of the first metric."""
     first, *others = list(next(iter(variants.values()))["metrics"])[:4] or [""]
     headings = (first, "95% interval", *others, "fixed", "broken", "p")
     table = Table("", *headings, box=box.SIMPLE, pad_edge=False, collapse_padding=True)

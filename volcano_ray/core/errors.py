@@ -30,7 +30,10 @@ class TooLong(SampleError):
 
 
 def missing_extra(what: str, extra: str) -> InputError:
-    """Names the packages themselves, which works however this one was installed."""
+    """The error for an optional dependency that is not installed.
+
+    Names the packages themselves, which works however this one was installed.
+    """
     from importlib.metadata import requires
 
     listed = (line.partition(";") for line in requires("volcano-ray") or ())

@@ -91,7 +91,10 @@ def decode(image: Image, enough: int | None = None) -> PIL.Image.Image:
 
 
 def _as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """May change `picture`: at the limit, each copy takes 600 MB."""
+    """Turns a picture upright, and into RGB.
+
+    May change `picture`: at the limit, each copy takes 600 MB.
+    """
     PIL.ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode[0] in "IF":
         picture = _to_eight_bits(picture)
@@ -102,7 +105,10 @@ def _as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def _to_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit photo white."""
+    """Scales a picture of more than 8 bits.
+
+    Pillow's own conversion clips at 255, which turns a 16-bit photo white.
+    """
     import numpy as np
 
     levels = np.asarray(picture, dtype=np.float32)

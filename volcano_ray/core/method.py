@@ -143,12 +143,12 @@ class Mode:
 
     @property
     def version(self) -> int:
-        """It rises with that of any of its methods."""
+        """The version that a run records. It rises with that of any of its methods."""
         return 1 + sum(each.traits.version - 1 for each in self.methods)
 
     @property
     def trace_keys(self) -> set[str]:
-        """Those that its methods declare, as `Answer[SomeTypedDict]`. Deeper ones are nested."""
+        """The keys of its trace that its methods declare, as `Answer[SomeTypedDict]`."""
         flat = self.methods[:1] if len(self.methods) > 2 else self.methods
         keys = {key for each in flat for key in each.trace_keys}
         return keys | {"initial"} if len(self.methods) > 1 else keys

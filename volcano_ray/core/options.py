@@ -59,7 +59,7 @@ class Parameter:
 
     @property
     def help(self) -> str:
-        """With its default."""
+        """Its help text, with its default."""
         if self.default is None or not self.is_online:
             return self.option.help
         default = "Required." if self.default is REQUIRED else f"Default: {self.default}."
@@ -103,7 +103,10 @@ class Parameter:
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """Evaluates no annotation: some name what was imported only for type checking."""
+    """A function's signature.
+
+    Evaluates no annotation: some name what was imported only for type checking.
+    """
     if sys.version_info < (3, 14):
         return inspect.signature(function)
     from annotationlib import Format
@@ -112,7 +115,7 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def evaluated(annotation: Any, function: Callable[..., Any]) -> Any:
-    """Under `from __future__ import annotations`, an annotation is its own source text."""
+    """Evaluates an annotation that is source text, as postponed ones are."""
     is_text = isinstance(annotation, str)
     return eval(annotation, inspect.unwrap(function).__globals__) if is_text else annotation
 

@@ -133,8 +133,9 @@ def _read_row(row: Mapping[str, Any]) -> tuple[tuple[Turn, ...], str | None]:
 
 
 def place_images(messages: Sequence[Turn], waiting: tuple[ImageSource, ...]) -> list[Turn]:
-    """Each takes the place of a user's `<image>`, and those left over join the first question.
+    """Puts a row's images into its turns.
 
+    Each takes the place of a user's `<image>`, and those left over join the first question.
     Placeholders beyond the images are the writer's own text.
     """
     placed = list(messages)

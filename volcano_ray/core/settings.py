@@ -22,7 +22,7 @@ CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    """None leaves a choice to the checkpoint or the hardware."""
+    """Which model to load, and how. None leaves a choice to the checkpoint or hardware."""
 
     model: str | None = None
     revision: str | None = None

@@ -68,7 +68,7 @@ def read_file(location: str) -> bytes | None:
 def write_file(
     location: str, chunks: Iterable[bytes | pa.Buffer], *, durable: bool = False
 ) -> None:
-    """Whole or not at all. A `durable` file is whole even after a power failure."""
+    """Writes a file whole or not at all. A `durable` one outlasts a power failure."""
     filesystem, path = resolve(location)
     folder, is_local = os.path.dirname(path), isinstance(filesystem, fs.LocalFileSystem)
     # An object store would commit what it had if its stream were closed early, as on Ctrl-C.
@@ -143,7 +143,7 @@ def move_files(local: str, location: str) -> None:
 
 
 def entries(folder: str, *, recursive: bool = False) -> list[fs.FileInfo]:
-    """Empty if there is no such folder."""
+    """Lists a folder. Empty if there is no such folder."""
     filesystem, path = resolve(folder)
     try:
         return filesystem.get_file_info(
@@ -175,7 +175,7 @@ def walk(folder: str) -> Iterator[str]:
 
 
 def _children(folder: str) -> Iterator[str]:
-    """A folder's name ends in a slash."""
+    """Yields a folder's entries. A subfolder's name ends in a slash."""
     if "://" in folder:
         found = ((info.base_name, not info.is_file) for info in entries(folder))
         yield from (name + "/" * is_folder for name, is_folder in found if name[0] != ".")

@@ -97,7 +97,7 @@ def checks_in(trace: Trace | None) -> Checks | None:
 
 
 def by_kind(trace: Trace) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its keys that are of the kinds above, and the method's own."""
+    """Splits a trace into the keys of the kinds above, and the method's own."""
     known = {"mode", "truncated", "usage", *["initial"] * (initial_in(trace) is not None)}
     for kind, read in ((Weights, weights_in), (Loop, loop_in), (Checks, checks_in)):
         known.update(kind.__annotations__ if read(trace) else ())

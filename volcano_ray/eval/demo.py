@@ -20,7 +20,7 @@ SETTINGS = {"no history": ("direct", False)} | {m: (m, True) for m in ("direct",
 
 
 def questions() -> Questions:
-    """The description is first."""
+    """The demo's questions, with the description first."""
     found = Questions("")
 
     def add(id: str, mode: str, row: dict[str, Any], columns: dict[str, str]) -> None:

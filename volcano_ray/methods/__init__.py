@@ -21,14 +21,17 @@ _TERM = re.compile(r"([\w-]*|.+?:[\w.]+|.+)\+", re.DOTALL)  # a path may hold a 
 
 
 def load_mode(given: str | MethodFunction) -> Mode:
-    """May import code, so `given` must come from whoever started the program."""
+    """Finds the mode that a name or a function stands for.
+
+    May import code, so `given` must come from whoever started the program.
+    """
     if isinstance(given, str):
         return _compose(given, _load)
     return _compose("it", lambda _: _named(given))
 
 
 def known_mode(name: str, methods: Mapping[str, Method] = BUILT_IN) -> Mode:
-    """For a name from a request or a run folder. It imports nothing."""
+    """Composes a mode of known methods. It imports nothing, so any name is safe."""
 
     def find(term: str) -> Method:
         if term not in methods:
@@ -57,7 +60,7 @@ def _load(term: str) -> Method:
 
 
 def _named(function: MethodFunction, name: str | None = None) -> Method:
-    """A user's copy of a built-in method must not pass for it."""
+    """Wraps a function. A user's copy of a built-in method gets another name."""
     loaded = Method(function, name)
     if loaded.name in (*BUILT_IN, CHECK.name) and not loaded.is_built_in:
         loaded.name += "-plugin"

@@ -43,7 +43,10 @@ _RANK_OF_AN_OPTION, _RANK_OF_A_RIVAL = 5, 64
 
 
 def without_claims(chat: Conversation) -> Conversation:
-    """All that the user said and showed. Of the answers, only those that the question needs."""
+    """The conversation with "OK." in place of the model's earlier answers.
+
+    All that the user said and showed. Of the answers, only those that the question needs.
+    """
     if _ABOUT_AN_ANSWER.search(chat.question):
         return chat
     kept = len(chat.turns) - 2 if _PRONOUN.search(chat.question) else None

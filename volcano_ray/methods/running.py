@@ -35,7 +35,10 @@ async def answer(
     logprobs: int | None = None,
     may_stop_early: bool = False,
 ) -> Answer[dict[str, Any]]:
-    """`settings` must have a mode. With `may_stop_early`, the model itself can end at `stop`."""
+    """Answers one conversation with any Generator.
+
+    `settings` must have a mode. With `may_stop_early`, the model itself can end at `stop`.
+    """
     mode = settings.mode
     assert mode
     if chat.system is None and settings.system is not None:
@@ -115,7 +118,10 @@ class _Calls:
         return completion
 
     def completion_of(self, text: str) -> Completion:
-        """A text that the method wrote itself has no tokens, and ends as its last draft did."""
+        """The completion behind the method's answer.
+
+        A text that the method wrote itself has no tokens, and ends as its last draft did.
+        """
         last = next(reversed(self.candidates.values()), Completion("", "stop", 0, 0))
         return self.candidates.get(text) or replace(last, text=text, tokens=())
 

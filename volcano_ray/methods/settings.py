@@ -19,8 +19,9 @@ from volcano_ray.models.loading.identity import is_trained_for_volcano
 
 @dataclass(frozen=True, init=False)
 class MethodSettings:
-    """Any other keyword is an option of the mode. With no `mode`, the checkpoint chooses one.
+    """How to answer: a mode, its options and the sampling.
 
+    Any other keyword is an option of the mode. With no `mode`, the checkpoint chooses one.
     A built-in mode ignores the options of the other built-in ones, so one set can serve them all.
     """
 
@@ -71,7 +72,7 @@ class MethodSettings:
         )
 
     def recorded(self) -> dict[str, Any]:
-        """As a run folder keeps them: flat, and as JSON."""
+        """The settings as a run folder keeps them: flat, and as JSON."""
         named = {each.name: getattr(self, each.name) for each in fields(self)}
         return jsonable(named | {"mode": self.mode and self.mode.name} | named.pop("options"))
 
@@ -82,7 +83,7 @@ _SETTINGS = {each.name for kind in (MethodSettings, ModelSettings) for each in f
 def parse_options(
     given: Mapping[str, Any], known: Mapping[str, Parameter], mode: Mode | None
 ) -> dict[str, Any]:
-    """An error lists the options that there are."""
+    """Checks the given options. An error lists those that there are."""
     try:
         if unknown := given.keys() - known.keys():
             raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")

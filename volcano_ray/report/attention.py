@@ -34,7 +34,7 @@ class LayerPool:
             self._top.append(new)
 
     def pooled(self) -> np.ndarray:
-        """[tokens, columns]."""
+        """The pooled attention, as [tokens, columns]."""
         by_head = torch.stack(self._top).mean(0)
         return by_head.topk(min(_TOP, len(by_head)), 0).values.mean(0).cpu().numpy()
 
@@ -72,7 +72,7 @@ class Attention:
 
 
 async def attention_of(engine: Engine, chat: Conversation, text: str) -> Attention:
-    """To the conversation's first image, while `text` is given as its answer."""
+    """The attention of `text`, given as the answer, to the conversation's first image."""
     prompt, family = await engine.prompt(chat), engine.family
     answer = family.answer_ids(text)[: family.shape.context - len(prompt.keys)]
     if not text or not prompt.tiles:

@@ -66,7 +66,10 @@ class Explanation:
 def explain_case(
     replica: Replica, chat: Conversation, method: MethodSettings, chosen: Sequence[str]
 ) -> Explanation:
-    """`chosen` are words whose maps are shown, in place of the most attentive tokens'."""
+    """Answers one question, and maps the attention of its first two stages.
+
+    `chosen` are words whose maps are shown, in place of the most attentive tokens'.
+    """
     if not method.mode or "rounds" not in method.mode.trace_keys:
         raise InputError(_NEEDS_FEEDBACK)
     answer = asyncio.run(replica.answer(chat, method))
@@ -180,7 +183,10 @@ async def _attentions(
 
 
 def _panels(both: Sequence[Attention]) -> list[Panel]:
-    """Coverage is the share of image positions above the two stages' common mean."""
+    """Summarises the two stages' attention.
+
+    Coverage is the share of image positions above the two stages' common mean.
+    """
     shorter = min(len(each.tokens) for each in both)
     pooled = [each.over_tokens(shorter) for each in both]
     return [
@@ -195,7 +201,10 @@ def _panels(both: Sequence[Attention]) -> list[Panel]:
 
 
 def _salient(attention: Attention, chosen: Sequence[str]) -> list[int]:
-    """Of a word in several tokens, the first: that is where the model picks it."""
+    """The positions of the tokens whose maps are shown.
+
+    Of a word in several tokens, the first: that is where the model picks it.
+    """
     tokens = attention.tokens
     if not chosen:
         wordy = [

@@ -23,7 +23,7 @@ Row = Mapping[str, Any]
 def write_report(
     locations: Sequence[str], flags: Row | None = None, questions: Questions | None = None
 ) -> str:
-    """Into the first run's folder. Gives its path."""
+    """Writes the report into the first run's folder, and gives its path."""
     runs = [SavedRun(location) for location in locations]
     task = runs[0].summary["task"]
     if other := next((run.summary for run in runs if run.summary["task"] != task), None):

@@ -53,7 +53,10 @@ _PUBLISHED = {
 
 
 def fingerprint(task: str, units: Iterable[Mapping[str, Any]]) -> str:
-    """MMBench's photos have no names, so its ids stand for them."""
+    """A digest of the questions, by which the full official set is known.
+
+    MMBench's photos have no names, so its ids stand for them.
+    """
     asked = sorted(
         (
             str(unit["id"]) if task == "mmbench" else image_stem(unit["image"]),

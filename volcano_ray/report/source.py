@@ -46,7 +46,7 @@ class SavedRun:
         return [row.cells for row in read_rows(file, ())] if storage.exists(file) else []
 
     def questions(self, flags: Mapping[str, Any]) -> Questions:
-        """Reads them again. `flags` take the place of the recorded ones."""
+        """Reads the run's questions again. `flags` take the place of the recorded ones."""
         task, source = self.summary["task"], (self.summary.get("source") or {}) | recorded(flags)
         if task == "demo":
             from volcano_ray.eval import demo
@@ -68,7 +68,10 @@ def sample_id(row: Mapping[str, Any]) -> str:
 
 
 def sample_of(row: Mapping[str, Any], samples: Mapping[str, Sample]) -> Sample | None:
-    """None if the input has changed since, and the id is now another question's."""
+    """The input's sample behind a row of answers.
+
+    None if the input has changed since, and the id is now another question's.
+    """
     sample = samples.get(sample_id(row)) or samples.get(str(row["id"]))
     same = sample and all(sample.columns.get(key) == row.get(key) for key in ("image", "question"))
     return sample if same else None

@@ -19,7 +19,7 @@ _STAMPS_REMEMBERED = 2**23
 
 
 class InputChanged(Exception):
-    """Says how."""
+    """The input is not the one that a run began with. The message says how."""
 
 
 def same_chunks(
@@ -45,7 +45,7 @@ def same_chunks(
 
 
 class ImageCheck:
-    """Answers are kept only if the images behind them, local or in a bucket, have not changed."""
+    """Finds the images, local or in a bucket, that have changed since they were answered."""
 
     COLUMNS = ("image_digests", "image_stamps")
 

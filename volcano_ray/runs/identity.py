@@ -39,7 +39,10 @@ def identify(task: str, model: ModelSettings | None, chosen: Mapping[str, Any]) 
 def describe(
     task: str, model: ModelSettings, method: MethodSettings, source: Source, head: Chunk
 ) -> dict[str, Any]:
-    """Local images are compared by their content, so they may move. Others go by their folder."""
+    """The manifest of a run of `source`.
+
+    Local images are compared by their content, so they may move. Others go by their folder.
+    """
     root = source.roots[0]
     is_distant = root and not os.path.isdir(root)
     is_used = is_distant and any(path.startswith(root) for _, path in head.paths(source.roots))
@@ -53,7 +56,10 @@ def describe(
 
 
 def _source(method: Method) -> dict[str, Any]:
-    """Its own module is kept whole. Those that it imports may hold keys, and only count."""
+    """What a run records of a user's method.
+
+    Its own module is kept whole. Those that it imports may hold keys, and only count.
+    """
     own = next((file for file in method.sources if file.module == method.function.__module__), None)
     texts = sorted(decode_source(file.content) for file in method.sources)
     return {
@@ -83,7 +89,7 @@ def claimed(
 
 
 def refuse(folder: RunFolder, differences: Sequence[str]) -> None:
-    """If there are any."""
+    """Raises an InputError that lists the differences, if there are any."""
     if listed := "".join(f"\n  {difference}" for difference in differences):
         raise InputError(
             f"{folder.location} holds a different run:{listed}\n"
@@ -92,7 +98,7 @@ def refuse(folder: RunFolder, differences: Sequence[str]) -> None:
 
 
 def run_location(out: str | None, manifest: Mapping[str, Any], rows: str | None = None) -> str:
-    """`rows` tells inputs apart, for the default name."""
+    """The full path of `out`, or a default named after the manifest and the `rows`."""
     runs = home_folder() / "runs"
     if out is None:
         settings = manifest["settings"]
@@ -120,7 +126,10 @@ def _called(key: str) -> str:
 
 
 def _comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """A model counts with its revision. A folder counts by that alone, so that it may move."""
+    """The settings that must be equal for a run to resume.
+
+    A model counts with its revision. A folder counts by that alone, so that it may move.
+    """
     settings = {key: value for key, value in manifest["settings"].items() if key != "revision"}
     for key, revision in manifest["revisions"].items():
         name = "a folder" if os.path.isabs(settings[key]) else settings[key]

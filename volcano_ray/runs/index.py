@@ -27,7 +27,10 @@ class Span(NamedTuple):
 
 
 class Index:
-    """Only one process may add to it: the driver, and then the reader."""
+    """The chunks that have been read, and where reading goes on.
+
+    Only one process may add to it: the driver, and then the reader.
+    """
 
     def __init__(self, location: str) -> None:
         """An empty one."""
@@ -80,7 +83,7 @@ class Index:
         RunFolder(self.location).write(_LIST, [json_line(listed)], durable=True)
 
     def record(self, chunk: Chunk) -> None:
-        """Before any of its rows is answered."""
+        """Adds a chunk and saves the index. Call it before any of its rows is answered."""
         self.write_rows(chunk)
         self.add(chunk)
         self.save()

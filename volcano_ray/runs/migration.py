@@ -45,14 +45,14 @@ class OldRun:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        """With its method's version: 2, if that would have given the same answers as 1."""
+        """Its manifest, with a method version: 2 if that would give the same answers."""
         mode = self._saved["settings"]["mode"]
         traces = (json.loads(trace.as_py()) for trace in self._results["trace"].drop_null())
         is_as_2 = "volcano" in mode and all(map(_is_as_in_version_2, traces))
         return {**self._saved, "method_version": 2 if is_as_2 else 1}
 
     def upgrade(self, source: Source, head: Chunk, *, only_compare: bool) -> None:
-        """It is whole in format 1 until its manifest is replaced."""
+        """Rewrites the folder in format 2. It stays whole in format 1 until the last step."""
         folder, index = self._folder, Index(self._folder.location)
         for chunk in _same_chunks(self._saved["rows"], source, head):
             if not only_compare:
@@ -74,7 +74,10 @@ class OldRun:
 
 
 def _is_as_in_version_2(trace: Mapping[str, Any]) -> bool:
-    """Version 2 reads decisions better, and shows a composed loop what the user said earlier."""
+    """Whether version 2 of the loop would have given this trace too.
+
+    Version 2 reads decisions better, and shows a composed loop what the user said earlier.
+    """
     if trace.get("tokens") and trace.get("rounds"):  # RVD ran, so there was a history
         return False
     best = trace.get("initial", "")
@@ -119,7 +122,10 @@ def _mark(source: Source, head: Chunk) -> str:
 def earlier_location(
     location: str, manifest: Mapping[str, Any], source: Source, head: Chunk
 ) -> str:
-    """Format 1 gave a default folder another name, after every row and every method's options."""
+    """The default folder of the same run in format 1, or else `location`.
+
+    Format 1 gave a default folder another name, after every row and every method's options.
+    """
     path = Path(location)
     for folder in () if path.exists() else path.parent.glob(f"{path.name.rpartition('-')[0]}-*"):
         with suppress(OSError, ValueError, KeyError, InputChanged):

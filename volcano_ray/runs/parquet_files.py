@@ -14,7 +14,7 @@ def to_parquet(table: pa.Table) -> bytes:
 
 
 def from_parquet(content: bytes | None, columns: Sequence[str] | None = None) -> pa.Table | None:
-    """None for a file that is missing or damaged."""
+    """Reads a table. Gives None for a file that is missing or damaged."""
     try:
         return parquet.ParquetFile(pa.BufferReader(content or b"")).read(columns, use_threads=False)
     except OSError, pa.ArrowException:

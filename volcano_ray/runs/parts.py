@@ -33,12 +33,12 @@ SCHEMA = pa.schema(
 
 
 def part_name(chunk: int, label: str) -> str:
-    """`chunk` is the number of its first row."""
+    """The path of a part in the run folder. `chunk` is the number of its first row."""
     return f"{PARTS}/{chunk:012}-{label}.parquet"
 
 
 def image_stamp(image: ImageSource) -> int:
-    """Spares reading an image again to see that it is the same. 0 if there is none to be had."""
+    """A hash of an image file's size and times, which spares reading it. 0 if there is none."""
     stamp = None
     if isinstance(image, str) and (os.path.isabs(image) or storage.is_in_bucket(image)):
         with suppress(OSError, ValueError, InputError):  # whoever reads it names the cause
@@ -48,7 +48,7 @@ def image_stamp(image: ImageSource) -> int:
 
 
 def image_stamps[T: ImageSource](images: Collection[T]) -> dict[T, int]:
-    """Each one in a bucket takes a request, so those are made together."""
+    """Stamps many images. Those in a bucket take a request each, and so go in threads."""
     distant = list(filter(storage.is_in_bucket, images))
     with ThreadPoolExecutor(32) as threads:
         stamps = dict(zip(distant, threads.map(image_stamp, distant), strict=True))
@@ -99,7 +99,10 @@ def write_merged(folder: RunFolder, chunk: int, table: pa.Table) -> None:
 
 
 def merge_parts(location: str, chunk: int) -> None:
-    """So that a large run has few files. A kill midway leaves rows twice, which does no harm."""
+    """Joins a chunk's parts into one file.
+
+    So that a large run has few files. A kill midway leaves rows twice, which does no harm.
+    """
     folder = RunFolder(location)
     if len(names := parts_by_chunk(folder)[chunk]) > 1:
         write_merged(folder, chunk, read_parts(folder, names, *SCHEMA.names))

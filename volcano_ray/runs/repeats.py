@@ -14,7 +14,10 @@ class UsedIds:
         self._hashes = np.sort(np.concatenate(earlier))
 
     def add(self, chunk: Chunk) -> None:
-        """Before it is recorded, so that the run resumes however the repeat is mended."""
+        """Raises if the chunk repeats an id, and otherwise remembers its ids.
+
+        Before it is recorded, so that the run resumes however the repeat is mended.
+        """
         ids = list(map(id_text, chunk.samples))
         order = np.argsort(hashes := _hashes(ids))
         slots = np.searchsorted(self._hashes, hashes[order])

@@ -88,7 +88,7 @@ def _cannot_resume(folder: RunFolder, reason: str | None) -> InputError:
 
 
 def _is_begun(folder: RunFolder) -> bool:
-    """A folder in which nothing was answered, on a mistyped setting say, has nothing to protect."""
+    """Whether any row has an answer. A folder with none may be taken over by another run."""
     parts = parts_by_chunk(folder).values()
     return any(read_parts(folder, [name])["error"].null_count for names in parts for name in names)
 
@@ -104,7 +104,10 @@ def _begin(folder: RunFolder, manifest: dict[str, Any], head: Chunk) -> Backlog:
 def _same_index(
     folder: RunFolder, saved: dict[str, Any], manifest: dict[str, Any], source: Source, head: Chunk
 ) -> Index:
-    """The saved one or, if the same rows were saved anew, one with their new positions."""
+    """The run's index, once the input is known to be the same.
+
+    The saved one or, if the same rows were saved anew, one with their new positions.
+    """
     index, then, now = Index.saved_in(folder), saved["input"], manifest["input"]
     if not index.spans:
         raise VolcanoError(f"{folder.location} has lost its record of the input, chunks.json")

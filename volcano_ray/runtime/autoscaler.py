@@ -13,7 +13,10 @@ Group = tuple[int, Mapping[str, float]]  # how many nodes at most, and each one'
 
 
 def node_groups() -> list[Group]:
-    """Empty with no autoscaler, or with one that cannot be seen from here, as KubeRay's."""
+    """The kinds of node that the autoscaler may run.
+
+    Empty with no autoscaler, or with one that cannot be seen from here, as KubeRay's.
+    """
     if gpus := os.environ.get(GPUS_VARIABLE):
         if not gpus.isdecimal():
             raise InputError(f"{GPUS_VARIABLE} must be a number, not {gpus!r}")

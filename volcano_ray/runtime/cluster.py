@@ -18,8 +18,9 @@ _FOR_WORKERS = {"RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"
 
 
 def connect(pool: str | None = None) -> bool:
-    """Call it before making a Dataset, which would start Ray with Ray's own defaults.
+    """Joins the user's Ray cluster, or starts a private one.
 
+    Call it before making a Dataset, which would start Ray with Ray's own defaults.
     With `pool`, it joins the Ray of that `serve`. Gives whether it started a private Ray.
     """
     if _is_connected():

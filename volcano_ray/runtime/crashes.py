@@ -28,7 +28,7 @@ _FATAL_IMAGE = "every row that was tried with this image killed its replica"
 
 
 class ReplicaDied(Exception):
-    """In another process."""
+    """A replica of `serve` died while it held this actor's rows."""
 
 
 class CrashGuard:

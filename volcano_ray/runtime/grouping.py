@@ -14,7 +14,10 @@ class BlockSize(NamedTuple):
 
 
 def image_key(sample: Sample) -> str:
-    """Equal for samples that start with the same image, or that have none and ask the same."""
+    """A routing key, by which rows about one image reach one replica.
+
+    Equal for samples that start with the same image, or that have none and ask the same.
+    """
     first = sample.images[0] if sample.images else sample.messages
     return hashlib.sha256(first if isinstance(first, bytes) else ascii(first).encode()).hexdigest()
 

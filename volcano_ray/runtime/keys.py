@@ -16,7 +16,10 @@ _FOR_S3 = (
 
 
 class Keys:
-    """Goes in an actor's arguments. Ray logs a runtime environment, and of arguments their repr."""
+    """Secrets from the driver's environment, for an actor to install in its own.
+
+    Goes in an actor's arguments. Ray logs a runtime environment, and of arguments their repr.
+    """
 
     __slots__ = ("_variables",)
 

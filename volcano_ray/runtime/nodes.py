@@ -49,7 +49,7 @@ def usable_gpus(nodes: Iterable[Nodes], model: ModelSettings) -> int:
 
 
 def say_if_taken(count: int, each: Mapping[str, float]) -> None:
-    """The cluster could supply them, but perhaps not now."""
+    """Warns if `count` actors must wait for resources that other work holds."""
     import ray
 
     free = ray.available_resources()
@@ -62,7 +62,7 @@ def say_if_taken(count: int, each: Mapping[str, float]) -> None:
 
 
 def this_node() -> dict[str, str]:
-    """A label selector."""
+    """A label selector that places a task or an actor on the current node."""
     import ray
 
     return {_NODE_ID: ray.get_runtime_context().get_node_id()}
@@ -88,7 +88,10 @@ class SharedPaths(NamedTuple):
         return cls((*paths, *by_folder.values()))
 
     def check_here(self) -> None:
-        """Each worker does this as it starts, since its node may have joined late."""
+        """Raises if this node lacks one of the paths.
+
+        Each worker does this as it starts, since its node may have joined late.
+        """
         if complaint := self._complaint():
             raise InputError(complaint)
 

@@ -39,8 +39,9 @@ def dataset_of(values: Iterable[object]) -> Dataset:
 
 
 def stream_of(make: Callable[[], Iterable[object]]) -> Dataset:
-    """`make` runs in a worker on this node, with the driver's keys, and yields as it goes.
+    """A Dataset of the values that `make` yields.
 
+    `make` runs in a worker on this node, with the driver's keys, and yields as it goes.
     If that worker is lost, Ray calls it again and skips as many values as it had taken.
     """
     from ray.data import ActorPoolStrategy
@@ -99,7 +100,10 @@ def forget_old_blocks(dataset: Dataset) -> None:
 
 
 def values_of(dataset: Dataset) -> Iterator[Any]:
-    """Raises the errors that workers packed, which Ray would have wrapped in tracebacks."""
+    """Yields a Dataset's packed values.
+
+    Raises the errors that workers packed, which Ray would have wrapped in tracebacks.
+    """
     for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         for value in unpacked(table):
             if isinstance(value, VolcanoError):

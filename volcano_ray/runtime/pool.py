@@ -49,7 +49,10 @@ class Pool:
         return self.blocks_at_once * self.block_size.least
 
     def sized_for(self, questions: int) -> Pool:
-        """Ray Data grows a pool only on the nodes that are up. A replica that waits starts one."""
+        """The pool with replicas and blocks sized for this many questions.
+
+        Ray Data grows a pool only on the nodes that are up. A replica that waits starts one.
+        """
         worth = questions // (_ROUNDS_WORTH_A_REPLICA * self.rows_at_once)
         least = max(self.least, min(worth, self.most))
         rows, of_an_image = self.block_size
@@ -65,7 +68,10 @@ class Pool:
         return pool._open_to_new_nodes() if questions > self.rows_at_once else pool
 
     def _open_to_new_nodes(self) -> Pool:
-        """With no limit of its own, only a CPU replica that books all its threads is kept apart."""
+        """Lets a pool of CPU replicas grow onto nodes that join later.
+
+        With no limit of its own, only a CPU replica that books all its threads is kept apart.
+        """
         import ray
 
         if self.is_fixed or self.gpus:
@@ -84,7 +90,7 @@ class Pool:
         *arguments: object,
         ledger: Ledger | None = None,
     ) -> Dataset:
-        """Each `worker` is made of its config and the `arguments`."""
+        """Maps blocks over a pool of `worker` actors, each made of a config and the `arguments`."""
         from ray.data import ActorPoolStrategy
 
         if not self.served:

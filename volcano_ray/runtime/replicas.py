@@ -11,14 +11,20 @@ from volcano_ray.runtime.nodes import SharedPaths
 
 
 def physical_threads(threads: int) -> int:
-    """Ray counts hyperthreads, and torch is slower with more threads than cores."""
+    """Limits threads to the physical cores.
+
+    Ray counts hyperthreads, and torch is slower with more threads than cores.
+    """
     import psutil
 
     return min(threads, psutil.cpu_count(logical=False) or 1)
 
 
 def load_replica(model: ModelSettings, keys: Keys, ledger: Ledger | None = None) -> Replica:
-    """Nodes may differ in their fastest dtype, so the first to tell a job's `ledger` decides."""
+    """Loads the model in an actor.
+
+    Nodes may differ in their fastest dtype, so the first to tell a job's `ledger` decides.
+    """
     keys.install()
     if ledger and model.dtype == "auto" and not model.endpoint:
         from volcano_ray.engine import hardware

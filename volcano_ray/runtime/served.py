@@ -34,7 +34,7 @@ def find_served(name: str) -> Served:
 
 
 class ServedReplica:
-    """Stands where a Replica would. It loads no model."""
+    """Takes the place of a Replica, and forwards its rows to those of a `serve`."""
 
     def __init__(self, name: str, settings: ModelSettings, paths: SharedPaths) -> None:
         from ray import serve
@@ -74,7 +74,10 @@ class ServedReplica:
             wait = min(2 * wait, _LONGEST_WAIT)
 
     async def _while_served(self, response: Any) -> Any:
-        """Serve would wait for ever for a replica of a service that has been deleted."""
+        """Awaits a response, and raises if the service goes away.
+
+        Serve would wait for ever for a replica of a service that has been deleted.
+        """
         from ray import serve
 
         pending = asyncio.ensure_future(response)

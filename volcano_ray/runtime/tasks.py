@@ -11,7 +11,10 @@ from volcano_ray.runtime.nodes import this_node
 
 
 def beside_the_driver[Result](work: Callable[[], Result]) -> Future[Result]:
-    """In a Ray task on this node, with this one's keys. It books no CPU, as none may be free."""
+    """Starts `work` outside the driver's process.
+
+    In a Ray task on this node, with this one's keys. It books no CPU, as none may be free.
+    """
     connect()
     import ray
 

@@ -18,7 +18,7 @@ class Watcher(Protocol):
     def advance(
         self, done: int, per_second: float | None = None, remark: str = "", total: int | None = None
     ) -> None:
-        """`total` is a better estimate than the last."""
+        """Reports the units done so far. `total` is a better estimate than the last."""
 
     def account(self, tally: Mapping[str, Any]) -> None:
         """What was dropped, and why."""

@@ -55,7 +55,7 @@ class Api:
         )
 
     async def describe(self) -> Served:
-        """For batch jobs. It wakes no replica."""
+        """Tells a batch job which model is served. It wakes no replica."""
         return self._served
 
     async def health(self) -> Response:

@@ -25,7 +25,10 @@ _MOST_AT_THE_DOOR = 100_000  # the model's queue refuses long before this
 
 
 def build(arguments: Mapping[str, Any]) -> Application:
-    """For a Serve config, whose `args` are the flags of `serve`, with underscores."""
+    """Makes the Serve application.
+
+    For a Serve config, whose `args` are the flags of `serve`, with underscores.
+    """
     given = dict(arguments)
     model, settings = take(ModelSettings, given), take(ServeSettings, given)
     modes = Modes(**given)

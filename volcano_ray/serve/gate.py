@@ -12,7 +12,10 @@ from volcano_ray.serve.settings import API_KEY_VARIABLE, is_loopback
 
 
 class Gate:
-    """Holds only the key's hash, since Ray stores a deployment's arguments."""
+    """Admits callers by their API key or, with no key, from this machine.
+
+    Holds only the key's hash, since Ray stores a deployment's arguments.
+    """
 
     def __init__(self, key: str | None) -> None:
         self._digest = _digest(key) if key and key.strip() else None
@@ -41,7 +44,10 @@ async def read_body(request: Request) -> bytes:
 
 
 def _is_from_this_machine(request: Request) -> bool:
-    """A Serve config may bind every address, and a web page may aim its visitor at loopback."""
+    """Whether the caller, the host that it named and its page are all local.
+
+    A Serve config may bind every address, and a web page may aim its visitor at loopback.
+    """
     origin, host = request.headers.get("origin"), request.headers.get("host", "")
     try:
         names = [request.client and request.client.host, urlsplit(f"//{host}").hostname]

@@ -39,7 +39,10 @@ async def _read(url: str, allowed_hosts: Sequence[str]) -> Image:
 
 
 async def _fetch(url: URL, allowed_hosts: Sequence[str]) -> bytes:
-    """The URL that is checked is the parsed one that is fetched, at every redirect."""
+    """Downloads an image from an allowed host.
+
+    The URL that is checked is the parsed one that is fetched, at every redirect.
+    """
     allowed = {host.lower() for host in allowed_hosts}
     for _ in range(1 + _MOST_REDIRECTS):
         if (
@@ -67,7 +70,7 @@ async def _fetch(url: URL, allowed_hosts: Sequence[str]) -> bytes:
 
 
 def _pixels(image: Image) -> int:
-    """From the header alone."""
+    """An image's width times its height, from its header alone."""
     try:
         picture = PIL.Image.open(io.BytesIO(image.data), formats=_FORMATS)
     except PIL.Image.DecompressionBombError as error:

@@ -7,6 +7,9 @@ from volcano_ray.serve.settings import is_loopback
 
 
 def keep_port_local() -> None:
-    """For a deployment's constructor, which runs before the port is opened."""
+    """Has this replica bind its gRPC port to loopback, if Ray itself is there.
+
+    For a deployment's constructor, which runs before the port is opened.
+    """
     if is_loopback(host := ray.util.get_node_ip_address()):
         ray_internals.bind_serve_replica_to(host)

@@ -41,7 +41,10 @@ class Asked:
 
 
 class Model:
-    """Errors are returned, since Ray would wrap a raised one in its traceback."""
+    """A Serve deployment that hosts one Replica.
+
+    Errors are returned, since Ray would wrap a raised one in its traceback.
+    """
 
     def __init__(self, model: ModelSettings, keys: Keys, paths: SharedPaths, blocks: int) -> None:
         keep_port_local()
@@ -99,7 +102,10 @@ class Model:
     async def answer_samples(
         self, samples: Sequence[Sample], method: MethodSettings, paths: SharedPaths
     ) -> tuple[str, ModelSettings, list[Outcome]] | VolcanoError | None:
-        """None if it has enough batch work. The places that are left are for online requests."""
+        """Answers a batch job's block.
+
+        None if it has enough batch work. The places that are left are for online requests.
+        """
         if not self._free_blocks:
             return None
         self._free_blocks -= 1

@@ -39,7 +39,7 @@ class Modes:
             self._settings(each, {})
 
     def listed(self) -> list[Mode]:
-        """Each method, and each that revises over each that weighs a history. Any pair runs."""
+        """The modes to show: each method, and the built-in pairs that suit a conversation."""
         methods = self._methods.values()
         pairs = (
             f"{outer.name}+{inner.name}"
@@ -61,7 +61,7 @@ class Modes:
     def settings(
         self, mode: Mode, shared: dict[str, Any], options: Mapping[str, Any]
     ) -> MethodSettings:
-        """For one request. `shared` are the settings that every mode has."""
+        """The settings for one request. `shared` are those that every mode has."""
         for name, value in options.items():
             if not (parameter := mode.parameters.get(name)) or not parameter.is_online:
                 raise unsupported(name, f" by the model {mode}")

@@ -122,7 +122,10 @@ class ChatRequest(_Strict):
         return asked
 
     def settings(self, mode: Mode, modes: Modes) -> MethodSettings:
-        """A field that the protocol does not have is an option of the mode."""
+        """The method's settings for this request.
+
+        A field that the protocol does not have is an option of the mode.
+        """
         shared = self.model_dump(include={"temperature", "top_p", "seed"}, exclude_none=True)
         if tokens := self.max_completion_tokens or self.max_tokens:
             shared["max_new_tokens"] = tokens
@@ -135,7 +138,7 @@ class ChatRequest(_Strict):
 
 
 class CheckRequest(_Strict):
-    """Any other field is an option of the check."""
+    """The body of /v1/check. Any other field is an option of the check."""
 
     model_config = ConfigDict(extra="allow")
 

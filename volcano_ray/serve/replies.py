@@ -28,7 +28,10 @@ class Replies:
         return choice | {"usage": _usage(answer), "trace": answer.trace}
 
     def on_the_way(self, stage: str, tokens: Sequence[Token]) -> list[Part]:
-        """Unless the mode streams, tokens are progress alone: its answer is not yet known."""
+        """The chunks for a stage's new tokens.
+
+        Unless the mode streams, tokens are progress alone: its answer is not yet known.
+        """
         parts = []
         if stage == "critique" and self._stage != stage:
             parts += [self._decision("accepted")] if self._round else []

@@ -73,7 +73,10 @@ def serving(
 
 
 def _check_free(host: str, port: int) -> None:
-    """Serve would share a port that another server of this user has, and split its requests."""
+    """Raises if the port is taken.
+
+    Serve would share a port that another server of this user has, and split its requests.
+    """
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
@@ -82,7 +85,7 @@ def _check_free(host: str, port: int) -> None:
 
 
 def _complaints(name: str) -> list[str]:
-    """Serve's own error only names the deployments that failed."""
+    """Each deployment's own message. Serve's error only names those that failed."""
     from ray import serve
 
     application = serve.status().applications.get(name)
@@ -90,7 +93,7 @@ def _complaints(name: str) -> list[str]:
 
 
 def _cause(failure: str) -> VolcanoError:
-    """Serve gives a replica's error only as the text of its traceback."""
+    """Recovers our error from Serve's, which has it only as the text of a traceback."""
     if ours := re.findall(r"volcano_ray\.core\.errors\.InputError: (.*)", failure):
         return InputError(ours[-1])
     return VolcanoError(f"the service did not start. {failure}")

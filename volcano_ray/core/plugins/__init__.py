@@ -17,7 +17,10 @@ from volcano_ray.core.plugins.sources import import_file
 
 
 def load(spec: str, kind: str, built_in: Iterable[str]) -> Any:
-    """`kind` is "method" or "task". Entry points are in the group `volcano_ray.<kind>s`."""
+    """Imports the object that `spec` names.
+
+    `kind` is "method" or "task". Entry points are in the group `volcano_ray.<kind>s`.
+    """
     from importlib.metadata import entry_points
 
     place, _, name = spec.rpartition(":")

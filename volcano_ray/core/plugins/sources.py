@@ -67,7 +67,10 @@ def import_sources[T](sources: Sources, then: Callable[[], T]) -> T:
 
 
 def import_file(path: Path) -> ModuleType:
-    """Under a name of its own, which hides no other module. It may import its neighbours."""
+    """Imports a user's file.
+
+    Under a name of its own, which hides no other module. It may import its neighbours.
+    """
     content = path.read_bytes()
     neighbours = _local_files(path.parent, _imports(content, str(path), ""))
     digest = hashlib.sha256(ascii((path, content, neighbours)).encode()).hexdigest()
@@ -77,7 +80,10 @@ def import_file(path: Path) -> ModuleType:
 
 
 def sources_of(function: Callable[..., Any]) -> Sources:
-    """Its module and the user's own modules that this imports. Installed libraries are left out."""
+    """The files that a worker needs in order to unpickle `function`.
+
+    Its module and the user's own modules that this imports. Installed libraries are left out.
+    """
     name, scope = function.__module__, inspect.unwrap(function).__globals__
     if name in _importer.of_file:
         return _importer.of_file[name]

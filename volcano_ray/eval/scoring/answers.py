@@ -39,7 +39,7 @@ def swept(samples: Sequence[Sample], sweep: Sequence[Mapping[str, Any]]) -> list
 
 
 def plain_id(id: object, variant: str | None) -> str:
-    """Without what `swept` adds."""
+    """A sample's id, without the variant that `swept` adds."""
     return str(id).strip().removesuffix(f"@{variant}")
 
 

@@ -8,7 +8,10 @@ _SENTENCE_END = re.compile(r"""[.!?\u3002]["'\u201d\u2019)\]*]*$""")
 
 
 def was_cut(text: str, trace: Trace | None) -> bool:
-    """`text` is any of the trace's answers. Where the trace cannot tell, the text's ending does."""
+    """Whether the token limit cut `text` off.
+
+    `text` is any of the trace's answers. Where the trace cannot tell, the text's ending does.
+    """
     if trace and "truncated" in trace:
         if not (loop := loop_in(trace)) or text == initial_in(trace):
             return "answer" in trace["truncated"]

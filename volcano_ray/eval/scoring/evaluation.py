@@ -50,7 +50,7 @@ def evaluate(
     *,
     ablations: bool = False,
 ) -> Evaluation:
-    """The headline scores are those of the first variant."""
+    """Scores each variant's answers. The headline scores are those of the first."""
     given = {name: answer_sets.texts(outcomes) for name, outcomes in variants.items()}
     if task.needs_judge and grader is None:
         return Evaluation({}, None, task, samples, given)
@@ -127,7 +127,7 @@ def _cases(
 def paired(
     metrics: Metrics, before: Sequence[Unit], after: Sequence[Unit], shares: Collection[str] = ()
 ) -> dict[str, Any]:
-    """Over the headline units that both have scored."""
+    """Compares two sets of units, over the headline ones that both have scored."""
     earlier = {unit[:3]: unit for unit in before if unit.headline and unit.right is not None}
     later = [unit for unit in after if unit[:3] in earlier and unit.right is not None]
     if not later:

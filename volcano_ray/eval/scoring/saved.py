@@ -65,7 +65,10 @@ def _judged(
     run: RunFolder | None,
     ablations: bool,
 ) -> dict[str, Any]:
-    """The scores of a whole run are saved in it, and then have its `out`."""
+    """Has the judge grade the answers, and scores them.
+
+    The scores of a whole run are saved in it, and then have its `out`.
+    """
     judge.check_prompts(samples)
     folder = run.location if run else str(home_folder())
     with run.locked() if run else nullcontext():

@@ -41,7 +41,7 @@ def ratio(part: Any, whole: Any, empty: float = np.nan) -> Any:
 
 
 def measure(metrics: Metrics, counts: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """A metric with nothing to divide by is left out."""
+    """The metrics of the summed counts. One with nothing to divide by is left out."""
     totals: dict[str, float] = defaultdict(float)
     for each in counts:
         for name, value in each.items():

@@ -67,18 +67,21 @@ class Task(ABC):
 
     @abstractmethod
     def read(self, with_images: bool) -> Questions:
-        """Each sample's columns must hold `image` (a name) and `question`."""
+        """Reads the questions. Each sample's columns must hold `image` (a name) and `question`."""
 
     @abstractmethod
     def units(
         self, samples: Sequence[Sample], answers: Answers, verdicts: Verdicts
     ) -> Iterable[Unit]:
-        """A missing answer is None or absent, and counts as wrong."""
+        """Scores each answer as counts. A missing one is None or absent, and is wrong."""
 
     @staticmethod
     @abstractmethod
     def metrics(totals: Totals) -> dict[str, Any]:
-        """From the units' summed counts, which are arrays when resampled. Divide with `ratio`."""
+        """The task's figures.
+
+        From the units' summed counts, which are arrays when resampled. Divide with `ratio`.
+        """
 
     def export(self, samples: Sequence[Sample], answers: Answers) -> dict[str, bytes]:
         """The files that the official scorer or leaderboard takes, by name."""
@@ -93,7 +96,7 @@ class Task(ABC):
     def units_by_answer(
         self, samples: Sequence[Sample], answers: Answers, verdicts: Verdicts
     ) -> Iterable[Unit]:
-        """For the report, where a unit is of several answers."""
+        """As `units`, but one for each answer, also where a unit is of several."""
         return self.units(samples, answers, verdicts)
 
     def answer_rows(self, location: str) -> list[Row]:

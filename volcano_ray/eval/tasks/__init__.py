@@ -15,13 +15,16 @@ NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__))
 
 
 def task_class(name: str) -> type[Task]:
-    """`name` is one of NAMES, and its class has the same but for capitals."""
+    """The class of a built-in task, which has the task's name but for capitals."""
     members = vars(importlib.import_module(f"{__name__}.{name}")).items()
-    return next(it for called, it in members if called.lower() == name and inspect.isclass(it))
+    return next(it for called, it in members if called.lower() == name and called != name)
 
 
 def load_task(spec: str) -> tuple[str, type[Task]]:
-    """With the name that runs record. It may import code, so `spec` must come from the user."""
+    """Finds a built-in task or a user's.
+
+    With the name that runs record. It may import code, so `spec` must come from the user.
+    """
     from volcano_ray.eval.scoring.task import Task
 
     if spec in NAMES:

@@ -191,6 +191,6 @@ def _claim(names: dict[str, str], id: str, name: str, place: str) -> None:
 
 
 def _image_id(name: str) -> str:
-    """From 139, "139" or "COCO_val2014_000000000139.jpg"."""
+    """A photo's number, from 139, "139" or "COCO_val2014_000000000139.jpg"."""
     digits = re.search(r"(\d+)(\.\w+)?$", name)
     return str(int(digits[1])) if digits else name

@@ -73,7 +73,10 @@ async def choose(
 
 
 def _count(votes: list[Vote]) -> tuple[Decision, list[Vote]]:
-    """A liking for one letter cancels in the mean of the two orders' log-odds."""
+    """Decides from the votes.
+
+    A liking for one letter cancels in the mean of the two orders' log-odds.
+    """
     if not all(vote["choice"] for vote in votes):
         return "unreadable", votes
     log_odds = [each for vote in votes if (each := vote.get("log_odds")) is not None]
@@ -85,5 +88,8 @@ def _count(votes: list[Vote]) -> tuple[Decision, list[Vote]]:
 
 
 def without_format_instruction(question: str) -> str:
-    """It would contradict decide's own instruction to answer with a letter."""
+    """Drops a question's request for a single word.
+
+    It would contradict decide's own instruction to answer with a letter.
+    """
     return _FORMAT_INSTRUCTION.sub("", question).rstrip()

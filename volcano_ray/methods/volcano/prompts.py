@@ -18,7 +18,10 @@ _PLACEHOLDERS = {
 
 @dataclass(frozen=True, kw_only=True)
 class StagePrompts:
-    """The defaults are the exact inputs that the released Volcano checkpoints expect."""
+    """The templates of the loop's three stages.
+
+    The defaults are the exact inputs that the released Volcano checkpoints expect.
+    """
 
     critique: str = (
         "Generate the feedback given initial answer referring to question and image.\n"

@@ -106,7 +106,7 @@ def _sample(pope: Sample, case: Case) -> Sample:
 
 
 def _is_right(answer: str | None, question: str, label: str) -> bool | None:
-    """None if the answer cannot be read."""
+    """Whether an answer is right, or None if it cannot be read."""
     if label in ("yes", "no"):
         said = read_yes_no(answer, question)
         return None if said is None else said == label

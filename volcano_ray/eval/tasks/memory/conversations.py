@@ -24,7 +24,10 @@ class Case(NamedTuple):
 
 
 def cases(thing: Thing, others: Sequence[Thing], wordings: Wordings, seed: str) -> Iterator[Case]:
-    """`others` are of the same photo. All cases share their other rounds, so they are paired."""
+    """Yields the conversations for one question.
+
+    `others` are of the same photo. All cases share their other rounds, so they are paired.
+    """
     draw = random.Random(seed)
     label = "yes" if thing.is_there else "no"
 

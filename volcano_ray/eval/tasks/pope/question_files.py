@@ -42,7 +42,10 @@ def read_questions(
     limit: int | None = None,
     with_images: bool = True,
 ) -> Questions:
-    """`data` is a file, a folder, "sample", or None for the hub's copy."""
+    """Reads POPE's questions in any published form.
+
+    `data` is a file, a folder, "sample", or None for the hub's copy.
+    """
     if data == "sample":
         rows, folder = _sample_rows(), ""
     else:
@@ -64,7 +67,10 @@ def read_questions(
 
 
 def plain_question(text: str) -> str:
-    """The same in every revision and form: no format instruction, and the typo mended."""
+    """A question's text, normalised.
+
+    The same in every revision and form: no format instruction, and the typo mended.
+    """
     return " ".join(text.replace(SHORT_ANSWER, "").replace("imange", "image").split())
 
 
@@ -133,7 +139,10 @@ def _normalised(cells: dict[str, Any], split: str, number: int, place: str) -> d
 
 
 def _official_labels(labels: str | None, beside: str) -> dict[tuple[str, str], str]:
-    """LLaVA's file has none. They are joined by image and question, so any revision serves."""
+    """Finds the labels of LLaVA's questions in the official files.
+
+    LLaVA's file has none. They are joined by image and question, so any revision serves.
+    """
     try:
         rows = list(_rows(storage.absolute(labels or beside), skip=("image",)))
     except InputError as error:
