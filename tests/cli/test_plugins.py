@@ -57,7 +57,13 @@ def test_options_become_flags_and_help(head, here, model, toy):
     assert got["answer"] == plain(toy, photo(0), "Q?") + "!!!"
     said = head.call("volcano-ray", "run", "--mode", MODE, "--help", COLUMNS="200")[0]
     assert "shout: How many. Default: 1." in said
-    for wrong in (["--set", "marks=many"], ["--marks", "1.5"], ["--set", "mark=1"], ["--beta", 2]):
+    for wrong in (
+        ["--set", "marks=many"],
+        ["--marks", "1.5"],
+        ["--set", "mark=1"],
+        ["--beta", 2],
+        ["--mark", 1],
+    ):
         said = head.call("volcano-ray", "ask", "a.png", "Q?", "--mode", MODE, *wrong, status=2)[1]
         assert "marks: a whole number. How many." in said
     said = head.call(

@@ -19,7 +19,8 @@ from tests.support.processes import python
 from volcano_ray import Answer, InputError, MethodSettings, Option, Request, SampleError
 from volcano_ray.core.images import decode, load_image
 from volcano_ray.core.sample import Sample
-from volcano_ray.core.trace import by_kind
+from volcano_ray.core.trace import Round, by_kind
+from volcano_ray.eval.scoring.answers import swept
 from volcano_ray.methods import known_mode, load_mode
 from volcano_ray.methods.rvd import rvd
 
@@ -105,7 +106,7 @@ def test_what_is_no_method_is_refused(toy):
     async def needs(model, chat, sampling, *, word: str): ...
 
     for function, cause in (
-        (lambda model, chat, sampling: None, "async function"),
+        (lambda model, chat, sampling: None, "async def"),
         (two, r"must take \(model, chat, sampling\)"),
         (clashes, "option seed, as every mode has"),
         (odd, "option table of odd: its type must be"),
@@ -181,7 +182,7 @@ def test_an_exception_fails_its_row_with_the_user_s_line(toy):
     asked = ("divide", "request", "blend", "text", "fine")
     samples = [Sample.from_row(each, {"question": each}) for each in asked]
     *failed, fine = asyncio.run(toy.answer_samples(samples, MethodSettings(mode=brittle, **SHORT)))
-    lines = ("return 1 / 0", "Request((chat, chat), sampling)", "return logits[5]", "Answer(text)")
+    lines = ("return 1 / 0", "Request((chat, chat), sampling)", "return logits[5]", "Answer(text")
     assert [line in each.error for line, each in zip(lines, failed, strict=True)] == [True] * 4
     assert all("volcano_ray/" not in each.error for each in failed)
     assert fine.answer.endswith("!")
@@ -309,3 +310,119 @@ def test_each_example_is_short():
     lengths = [len(file.read_text().splitlines()) for file in (ROOT / "examples").glob("*.py")]
     assert len(lengths) == 3
     assert max(lengths) < 40
+
+
+def test_a_forgotten_star_or_comma_is_refused():
+    async def starless(model, chat, sampling, alpha=1.0): ...
+
+    with pytest.raises(InputError, match=r"its options after a \*"):
+        load_mode(starless)
+    with pytest.raises(InputError, match="a tuple of texts"):
+        Request((chat(None, "Q?"),), MethodSettings().sampling, continuations="Yes")
+
+
+def test_options_as_people_declare_them(toy):
+    async def loose(
+        model,
+        chat,
+        sampling,
+        *,
+        top: float = math.inf,
+        sizes=[1, 2],  # noqa: B006
+        either: int | float = 1,
+        side: Literal["a", "b"] | None = "a",
+    ):
+        sizes.append(0)
+        return Answer(repr((top, sizes, either, side)), None)
+
+    settings = MethodSettings(mode=loose, either="0.5", side="none")
+    samples = [Sample.from_row(n, {"question": "Q?"}) for n in range(2)]
+    said = [each.answer for each in asyncio.run(toy.answer_samples(samples, settings))]
+    assert said == ["(inf, [1, 2, 0], 0.5, None)"] * 2
+
+
+@pytest.mark.parametrize("way", ["exit", "cancel", "group", "cause"])
+def test_an_unusual_exception_fails_its_row_too(toy, way):
+    async def divide():
+        return 1 / 0
+
+    async def fails(model, chat, sampling):
+        if way == "exit":
+            sys.exit("no key")
+        if way == "cancel":
+            (draft := asyncio.create_task(asyncio.sleep(9))).cancel()
+            await draft
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(divide())
+        except* ZeroDivisionError as errors:
+            if way == "cause":
+                raise KeyError("outer") from errors
+            raise
+
+    asked = [Sample.from_row(0, {"question": "Q?"})]
+    (outcome,) = asyncio.run(toy.answer_samples(asked, MethodSettings(mode=fails)))
+    assert {"exit": "sys.exit(", "cancel": "await draft"}.get(way, "return 1 / 0") in outcome.error
+
+
+def test_claims_and_rounds_of_another_shape_are_the_method_s_own():
+    claim = {"text": 3, "start": 0, "end": 1, "support": None, "supported": False}
+    own = {"claims": [claim], "rounds": [dict.fromkeys(Round.__annotations__)], "stop": "x"}
+    assert by_kind({"initial": "a", "unchecked": None, "added": [], **own})[0] == {"initial": "a"}
+
+
+def test_only_the_mode_s_own_options_are_recorded():
+    assert MethodSettings(mode="direct", beta=3).recorded() == {
+        "mode": "direct",
+        "max_new_tokens": 1024,
+        "temperature": 0,
+        "top_p": 1,
+        "seed": 0,
+        "system": None,
+    }
+
+
+@pytest.mark.parametrize("edit", ["lib/helper.py", "words.txt", "other function", "task"])
+def test_whatever_changes_a_plug_in_s_answers_stops_it_resuming(tmp_path, edit):
+    (tmp_path / "lib").mkdir()
+    for name in ("lib/helper.py", "words.txt"):
+        (tmp_path / name).write_text("A = 1")
+    (tmp_path / "m.py").write_text(
+        "import sys\nfrom pathlib import Path\n"
+        "sys.path.insert(0, str(Path(__file__).parent / 'lib'))\nimport helper\n"
+        "def make():\n    async def f(model, chat, sampling, *, words: Path, task='a'): ...\n"
+        "    return f\none, two = make(), make()"
+    )
+    (tmp_path / "q.jsonl").write_text('{"question": "Q?"}')
+    script = (
+        "import sys\nfrom tests.support.chunks import echo_rows, MethodSettings\n"
+        "here, name, task = sys.argv[1:]\n"
+        "options = dict(words=f'{here}/words.txt', task=task)\n"
+        "method = MethodSettings(mode=f'{here}/m.py:{name}', **options)\n"
+        "try: print(echo_rows(f'{here}/out', f'{here}/q.jsonl', method=method))\n"
+        "except ValueError as error: print(error)"
+    )
+    assert [python("-c", script, tmp_path, "one", "a").strip() for _ in "12"] == ["[0]", "[]"]
+    if "." in edit:
+        (tmp_path / edit).write_text("A = 22")
+    asked = "two" if edit == "other function" else "one", "b" if edit == "task" else "a"
+    assert "holds a different run" in python("-c", script, tmp_path, *asked)
+
+
+def test_two_plug_ins_may_not_have_different_modules_of_one_name(tmp_path):
+    for name, signature in (("a", ", initial"), ("b", "")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "tools.py").write_text(f"NAME = {name!r}")
+        source = f"async def {name}(model, chat, sampling{signature}):\n    import tools"
+        (tmp_path / name / "m.py").write_text(source)
+    with pytest.raises(InputError, match="are both tools"):
+        load_mode(f"{tmp_path}/a/m.py:a+{tmp_path}/b/m.py:b")
+
+
+def test_a_sweep_keeps_every_value_apart():
+    values = [{"k": each} for each in (None, 1.0, 1.0000001)]
+    assert [each.id for each in swept([Sample("q")], values)] == [
+        "q@k=None",
+        "q@k=1",
+        "q@k=1.0000001",
+    ]

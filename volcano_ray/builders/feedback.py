@@ -29,7 +29,7 @@ from volcano_ray.runtime.watcher import Watcher
 def build_feedback(
     sources: Sources,
     teacher: Teacher | None,
-    student: ModelSettings,
+    model: ModelSettings,
     method: MethodSettings,
     *,
     decide: bool,
@@ -49,7 +49,7 @@ def build_feedback(
             questions.add(Sample.asking(id, item.image, item.question, {}), id)
         questions.check(images_given=bool(sources.images))
         answered = run(
-            *("student", questions, student, method),
+            *("student", questions, model, method),
             out=f"{build.folder.location}/student",
             replicas=replicas,
             watcher=watcher,

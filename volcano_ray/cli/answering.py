@@ -1,6 +1,8 @@
 """The `ask`, `run` and `check` subcommands."""
 
 import asyncio
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +26,7 @@ from volcano_ray.core.errors import InputError, SampleError
 from volcano_ray.core.images import decode, load_image
 from volcano_ray.core.sample import Sample
 from volcano_ray.core.settings import flag
+from volcano_ray.data.photos import is_photo
 from volcano_ray.methods import CHECK
 from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.replica import load_long_lived
@@ -105,12 +108,14 @@ def check(
     reading: dict[str, Any] = {"images": images, "limit": limit, "image_column": image_column}
     reading |= {"text_column": text_column, "id_column": id_column}
     placing = {"out": out, "replicas": replicas, "served": pool, "keep_going": keep_going}
-    if len(inputs) != 2 or out:
+    if is_photo(inputs[0]) and len(inputs) != 2:
+        raise InputError("give an IMAGE with one TEXT, in quotation marks")
+    if len(inputs) != 2 or (out and not is_photo(inputs[0])):
         reading["text_column"] = text_column or "text"
         _answer_files("check", chosen, method, inputs, reading, placing, json)
     elif extra := [name for name, value in (reading | placing).items() if value]:
         name = "pool" if extra[0] == "served" else extra[0]
-        raise InputError(f"{flag(name)} is for files, and two files need --out")
+        raise InputError(f"{flag(name)} is for files of rows, and two of those need --out")
     else:
         image, text = inputs
         _answer_one(chosen, method, read_chat(image, text.strip() or "?", None).asking(text), json)
@@ -135,7 +140,8 @@ def _answer_one(chosen: Chosen, method: MethodSettings, chat: Conversation, json
     replica = load_long_lived(chosen.model())
     method = replica.defaults.fill(method)
     printing.announce(replica.settings, method)
-    answer = asyncio.run(replica.answer(chat, method))
+    with redirect_stdout(sys.stderr):  # a user's method may print
+        answer = asyncio.run(replica.answer(chat, method))
     if json:
         model = replica.settings.model
         printing.emit_json({"answer": answer.text, "trace": answer.trace, "model": model})

@@ -45,7 +45,7 @@ def evaluate(
     from volcano_ray.runs.folder import RunFolder
 
     name, benchmark, judge = _benchmark(task, chosen)
-    method, sweep = chosen.sweep(mode=benchmark.mode, max_new_tokens=benchmark.max_new_tokens)
+    method, sweep = chosen.sweep(mode=type(benchmark).mode, max_new_tokens=benchmark.max_new_tokens)
     assert method.mode
     if ablations and (sweep or not answers.has_ablations(method.mode, method.options)):
         raise InputError(

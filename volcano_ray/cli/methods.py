@@ -7,9 +7,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from volcano_ray.core.errors import InputError
 from volcano_ray.core.method import Method
 from volcano_ray.core.settings import flag
 from volcano_ray.methods import load_mode
+from volcano_ray.methods.settings import list_options
 
 PREFIX = "option_"  # of a flag's parameter, since an option may have any name
 
@@ -49,7 +51,7 @@ class TakesMode(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         parser = self.make_parser(ctx)
         parser.ignore_unknown_options = True
-        modes = map(load_mode, parser.parse_args(list(args))[0].get("mode", ()))
+        modes = list(map(load_mode, parser.parse_args(list(args))[0].get("mode", ())))
 
         def extra(**_: Any) -> None: ...
 
@@ -62,4 +64,9 @@ class TakesMode(TyperCommand):
             kept = [old for old in self.params if old.name not in {new.name for new in added}]
             taken = {spelling for old in kept for spelling in old.opts} | {"--help"}
             self.params = [*kept, *(new for new in added if taken.isdisjoint(new.opts))]
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            if modes and hasattr(error, "option_name"):
+                raise InputError(f"{error.format_message()}\n{list_options(modes[-1])}") from None
+            raise

@@ -74,7 +74,7 @@ def show_answer(answer: str, trace: Trace) -> None:
         weighed = zip(weights["tokens"], weights["alpha"], strict=True)
         steps.add_row("alpha", plain(" ".join(f"{t.strip()}({a:.2f})" for t, a in weighed if t)))
     if checks := checks_in(trace):
-        _add_checks(steps, trace["initial"], checks)
+        _add_checks(steps, checks)
     elif (initial := initial_in(trace)) is not None:
         steps.add_row("initial", plain(initial))
     if loop := loop_in(trace):
@@ -93,9 +93,9 @@ def show_answer(answer: str, trace: Trace) -> None:
         note(f"Reached the token limit in: {', '.join(trace['truncated'])}.")
 
 
-def _add_checks(steps: Table, initial: str, checks: Checks) -> None:
+def _add_checks(steps: Table, checks: Checks) -> None:
     """Adds the checked text, with unsupported claims in brackets, and each one's support."""
-    marked, at = Text(), 0
+    initial, marked, at = checks["initial"], Text(), 0
     unsupported = [claim for claim in checks["claims"] if not claim["supported"]]
     for claim in unsupported:
         marked += plain(initial[at : claim["start"]]) + plain(f"[{claim['text']}?]", "bold red")
@@ -105,9 +105,9 @@ def _add_checks(steps: Table, initial: str, checks: Checks) -> None:
         some = (claim for claim in checks["claims"] if claim["supported"] == wanted)
         if listed := dict.fromkeys(f"{c['text'].lower()} {c['support']:.2f}" for c in some):
             steps.add_row(name, plain(", ".join(listed)))
-    if checks.get("added"):
-        steps.add_row("added", plain(", ".join(checks["added"])))
-    if reason := checks.get("unchecked"):
+    if checks["added"]:
+        steps.add_row("added", plain(", ".join(map(str, checks["added"]))))
+    if reason := checks["unchecked"]:
         steps.add_row("unchecked", plain(reason, "yellow"))
 
 

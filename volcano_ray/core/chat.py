@@ -144,8 +144,8 @@ class Request:
             raise InputError("a request needs one context, or several and a blend")
         if self.sampling.max_new_tokens < 1:
             raise InputError("max_new_tokens must be at least 1")
-        if not all(self.continuations):
-            raise InputError("a continuation to score cannot be empty")
+        if isinstance(self.continuations, str) or not all(self.continuations):
+            raise InputError("continuations must be a tuple of texts, and none can be empty")
 
     def follows(self, chat: Conversation) -> bool:
         """Whether it is a plain request that differs from `chat` only in its last question."""

@@ -2,8 +2,9 @@
 
 import inspect
 import pickle
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, get_args
@@ -11,8 +12,8 @@ from typing import Any, get_args
 from volcano_ray.core.chat import Answer, Conversation, Generator, Sampling
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.options import Parameter, evaluated, parameters_of, signature_of
-from volcano_ray.core.plugins.sources import Sources, import_sources, sources_of
-from volcano_ray.core.trace import initial_in, jsonable
+from volcano_ray.core.plugins.sources import SourceFile, Sources, import_sources, sources_of
+from volcano_ray.core.trace import jsonable
 
 type MethodFunction = Callable[..., Awaitable[Answer[Any]]]
 
@@ -45,17 +46,21 @@ class Method:
     """A method's function, and what its signature declares. It pickles with its source files."""
 
     def __init__(self, function: MethodFunction, name: str | None = None) -> None:
-        if not (inspect.isfunction(function) and inspect.iscoroutinefunction(function)):
-            raise InputError(f"a method must be an async function, and {name or function} is not")
+        if not (
+            inspect.isfunction(function) and inspect.iscoroutinefunction(inspect.unwrap(function))
+        ):
+            raise InputError(
+                f"a method must be a function made with `async def`, and {name or function} is not"
+            )
         self.function, self.name = function, name or function.__name__
         signature = signature_of(function)
-        positional = sum(p.kind < p.VAR_POSITIONAL for p in signature.parameters.values())
-        if positional not in (3, 4):
+        positional = [p for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
+        self.revises = [p.name for p in positional[3:]] == ["initial"]
+        if len(positional) != 3 + self.revises:
             raise InputError(
                 f"{self.name} must take (model, chat, sampling), then `initial` if it revises an "
                 "answer, and then its options after a *"
             )
-        self.revises = positional == 4
         self.parameters = parameters_of(function)
         self.traits: Traits = getattr(function, "traits", Traits())
         self.is_built_in = function.__module__.startswith("volcano_ray.")
@@ -66,13 +71,16 @@ class Method:
 
     async def __call__(self, options: Mapping[str, Any], *arguments: Any) -> Answer[Any]:
         own = {name: options[name] for name in self.parameters if name in options}
-        answer = await self.function(*arguments, **own)
         if self.is_built_in:
-            return answer
-        if not isinstance(answer, Answer) or not isinstance(answer.text, str):
-            raise TypeError(f"{self.name} must return Answer(text), not {answer!r:.80}")
+            return await self.function(*arguments, **own)
+        answer = await self.function(*arguments, **{k: copy(v) for k, v in own.items()})
+        trace = jsonable(answer.trace or {}) if isinstance(answer, Answer) else None
+        if not isinstance(trace, dict) or not isinstance(answer.text, str):
+            raise TypeError(
+                f"{self.name} must return Answer(text, optional dict), not {answer!r:.80}"
+            )
         answer.text.encode()  # half a character could not be saved
-        return Answer(answer.text, dict(jsonable(answer.trace)), follow_up=answer.follow_up)
+        return Answer(answer.text, trace, follow_up=answer.follow_up)
 
     @cached_property
     def sources(self) -> Sources:
@@ -111,6 +119,7 @@ class Mode:
         names = [name for each in self.methods for name in (f"+{each.name}", *each.parameters)]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"{self.name} does not compose: it has {twice.lstrip('+')} twice")
+        check_modules_differ(self.methods)
 
     def __str__(self) -> str:
         return self.name
@@ -123,7 +132,7 @@ class Mode:
             model = answer.follow_up or model
             revised = await outer(options, model, chat, sampling, answer)
             earlier = answer.trace
-            if initial_in(earlier) is not None or earlier.keys() & revised.trace.keys():
+            if earlier.keys() & {"initial", *revised.trace}:
                 earlier = {"inner": earlier}
             trace = {"initial": answer.text, **earlier, **revised.trace}
             answer = Answer(revised.text, trace, follow_up=revised.follow_up)
@@ -152,3 +161,12 @@ class Mode:
         flat = self.methods[:1] if len(self.methods) > 2 else self.methods
         keys = {key for each in flat for key in each.trace_keys}
         return keys | {"initial"} if len(self.methods) > 1 else keys
+
+
+def check_modules_differ(methods: Iterable[Method]) -> None:
+    """Raises if two plug-ins have different modules of one name: a process can hold only one."""
+    own = [each for each in methods if not each.is_built_in]
+    seen: dict[str, SourceFile] = {}
+    for file in (file for each in own for file in each.sources) if len(own) > 1 else ():
+        if (first := seen.setdefault(file.module, file)).content != file.content:
+            raise InputError(f"{first.path} and {file.path} are both {file.module}: rename one")

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -67,8 +67,10 @@ class Parameter:
 
     def parse(self, value: Any) -> Any:
         """Takes a value of its type, or the text that a command line has for one."""
-        is_none = value is None or (self.kind is not str and value in ("none", "None", "null"))
-        if self.is_optional and is_none:
+        if type(value) is type(self.default) and value == self.default:
+            return value
+        is_text = self.kind is str and (not self.choices or value in self.choices)
+        if self.is_optional and (value is None or (not is_text and value in ("none", "None"))):
             return None
         try:
             if not self.container:
@@ -77,6 +79,8 @@ class Parameter:
             return self.container(map(self._one, items))
         except InputError:
             raise
+        except OSError as error:
+            raise InputError(f"{flag(self.name)}: {error}") from error
         except (TypeError, ValueError, KeyError, OverflowError):
             raise InputError(f"{flag(self.name)} must be {self.noun}, not {value!r:.80}") from None
 
@@ -94,7 +98,7 @@ class Parameter:
         return self.kind(value)
 
     def _file(self, value: Any) -> Any:
-        """A path or, for a class with `read`, what that makes of the file."""
+        """A path or, for a dataclass with `read`, what that makes of the file."""
         if self.kind is Path:
             return Path(value).absolute()
         if isinstance(value, str | os.PathLike):
@@ -139,11 +143,15 @@ def _typed(it: Parameter) -> Parameter:
         notes = (Option(each) if isinstance(each, str) else each for each in arguments[1:])
         option = next((each for each in notes if isinstance(each, Option)), it.option)
         return _typed(replace(it, kind=arguments[0], option=option))
-    if origin in (Union, UnionType) and len(arguments) == 2 and NoneType in arguments:
-        (kind,) = (each for each in arguments if each is not NoneType)
-        return _typed(replace(it, kind=kind, is_optional=True))
-    if origin in (list, tuple, Sequence) and not it.container:
-        return _typed(replace(it, kind=arguments[0], container=list if origin is list else tuple))
+    if origin in (Union, UnionType):
+        kinds = set(arguments) - {NoneType} - ({int} if float in arguments else set())
+        if len(kinds) == 1:
+            return _typed(replace(it, kind=kinds.pop(), is_optional=NoneType in arguments))
+    if (container := origin or it.kind) in (list, tuple, Sequence) and not it.container:
+        items = it.default if isinstance(it.default, list | tuple) else ()
+        kinds = {*arguments} - {...} or {*map(type, items)} or {str}
+        kind = float if float in kinds else kinds.pop()
+        return _typed(replace(it, kind=kind, container=list if container is list else tuple))
     if origin is Literal:
         return _typed(replace(it, kind=type(arguments[0]), choices=arguments))
     if hasattr(it.kind, "__value__"):  # a `type` statement
@@ -151,7 +159,7 @@ def _typed(it: Parameter) -> Parameter:
     if it.kind is REQUIRED:
         kind = str if it.default in (None, REQUIRED) else type(it.default)
         return _typed(replace(it, kind=kind, is_optional=it.default is None))
-    if it.is_online or it.kind is Path or hasattr(it.kind, "read"):
+    if it.is_online or it.kind is Path or (is_dataclass(it.kind) and hasattr(it.kind, "read")):
         return it
     raise TypeError(
         f"its type must be bool, int, float, str, Path, Literal or a list of one: {it.kind}"

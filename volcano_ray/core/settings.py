@@ -86,7 +86,7 @@ def home_folder() -> Path:
 
 
 def flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
+    return "--" + setting.rstrip("_").replace("_", "-")
 
 
 def _check_choice(name: str, value: str | None, choices: Any) -> None:

@@ -40,6 +40,7 @@ class Round(TypedDict):
 class Loop(TypedDict):
     """Rounds of critique, revision and decision, and why they stopped."""
 
+    initial: str
     rounds: list[Round]
     stop: Decision | Literal["max_rounds"]
 
@@ -57,6 +58,7 @@ class Claim(TypedDict):
 class Checks(TypedDict):
     """The claims of a text, each judged against the image."""
 
+    initial: str
     claims: list[Claim]
     unchecked: str | None  # why the text, or a part of it, was not checked
     added: list[str]  # objects that the answer names and the checked text did not
@@ -84,14 +86,21 @@ def weights_in(trace: Trace | None) -> Weights | None:
 
 def loop_in(trace: Trace | None) -> Loop | None:
     match trace:
-        case {"initial": str(), "rounds": list(rounds), "stop": str()} if _all_are(Round, rounds):
+        case {"initial": str(), "rounds": list(rounds), "stop": str()} if all(
+            map(_is_round, rounds)
+        ):
             return cast("Loop", trace)
     return None
 
 
 def checks_in(trace: Trace | None) -> Checks | None:
     match trace:
-        case {"initial": str(), "claims": list(claims)} if _all_are(Claim, claims):
+        case {
+            "initial": str(),
+            "claims": list(claims),
+            "unchecked": str() | None,
+            "added": list(),
+        } if all(map(_is_claim, claims)):
             return cast("Checks", trace)
     return None
 
@@ -118,10 +127,22 @@ def jsonable(value: Any) -> Any:
             return {str(key): jsonable(each) for key, each in value.items()}
         case list() | tuple():
             return [jsonable(each) for each in value]
+        case set() | frozenset():
+            return sorted(map(jsonable, value), key=str)
         case _ if dataclasses.is_dataclass(value):
             return {f.name: jsonable(getattr(value, f.name)) for f in dataclasses.fields(value)}
     return jsonable(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
-def _all_are(kind: Any, items: list[Any]) -> bool:
-    return all(isinstance(each, dict) and each.keys() >= kind.__required_keys__ for each in items)
+def _is_round(value: Any) -> bool:
+    match value:
+        case {"feedback": str(), "revision": str(), "decision": str(), "votes": list(votes)}:
+            return all(isinstance(v, dict) and v.keys() >= Vote.__required_keys__ for v in votes)
+    return False
+
+
+def _is_claim(value: Any) -> bool:
+    match value:
+        case {"text": str(), "start": int(), "end": int(), "support": float(), "supported": bool()}:
+            return True
+    return False

@@ -56,7 +56,7 @@ def _compose(text: str, find: Callable[[str], Method]) -> Mode:
 def _load(term: str) -> Method:
     if term in BUILT_IN:
         return BUILT_IN[term]
-    return _named(plugins.load(term, "method", BUILT_IN), None if ":" in term else term)
+    return _named(plugins.load(term, "method", BUILT_IN), re.split("[:.]", term)[-1])
 
 
 def _named(function: MethodFunction, name: str | None = None) -> Method:

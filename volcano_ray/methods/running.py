@@ -1,5 +1,6 @@
 """Runs a mode on one question: it seeds, orders and counts the calls, and cuts the answer."""
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -50,9 +51,16 @@ async def answer(
     )
     try:
         found = await mode(calls, chat, settings.sampling, settings.options)
-    except Exception as error:
-        if mode.is_built_in or isinstance(error, SampleError) or error in calls.faults:
-            raise
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        while isinstance(error, ExceptionGroup):  # of a TaskGroup
+            error = error.exceptions[0]
+        task, is_ours = (
+            asyncio.current_task(),
+            isinstance(error, SampleError) or error in calls.faults,
+        )
+        is_cancelled = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
+        if mode.is_built_in or is_ours or is_cancelled:
+            raise error
         raise MethodError(with_users_lines(error)) from error
     named = {"mode": mode.name}  # first in the trace, and not the method's to change
     trace = named | found.trace | named | {"truncated": calls.truncated, "usage": calls.usage}

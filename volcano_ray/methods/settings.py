@@ -71,10 +71,12 @@ class MethodSettings:
             seed=self.seed,
         )
 
-    def recorded(self) -> dict[str, Any]:
+    def recorded(self, *, with_unused: bool = False) -> dict[str, Any]:
         """The settings as a run folder keeps them: flat, and as JSON."""
         named = {each.name: getattr(self, each.name) for each in fields(self)}
-        return jsonable(named | {"mode": self.mode and self.mode.name} | named.pop("options"))
+        used = self.mode.parameters if self.mode and not with_unused else self.options
+        options = {name: value for name, value in named.pop("options").items() if name in used}
+        return jsonable(named | {"mode": self.mode and self.mode.name} | options)
 
 
 _SETTINGS = {each.name for kind in (MethodSettings, ModelSettings) for each in fields(kind)}
@@ -93,10 +95,13 @@ def parse_options(
             if value is not None or known[name].is_optional
         }
     except InputError as error:
-        listed = (mode.parameters if mode else known).values()
-        lines = "".join(f"\n  {each.name}: {each.noun}. {each.help}" for each in listed)
-        owner = mode or "the methods"
-        raise InputError(f"{error}\nThe options of {owner}:{lines or ' none.'}") from error
+        raise InputError(f"{error}\n{list_options(mode, known)}") from error
+
+
+def list_options(mode: Mode | None, otherwise: Mapping[str, Parameter] = OPTIONS) -> str:
+    listed = (mode.parameters if mode else otherwise).values()
+    lines = "".join(f"\n  {each.name}: {each.noun}. {each.help}" for each in listed)
+    return f"The options of {mode or 'the methods'}:{lines or ' none.'}"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The model checks each object that a text claims, and the text is corrected. No training."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 from volcano_ray.core.chat import Answer, Conversation, Generator, Sampling
@@ -20,7 +19,9 @@ async def verify(
     min_support: MinSupport = MIN_SUPPORT,
 ) -> Answer[Checks]:
     """Asks the model afresh about each object in its answer, and removes the unsupported ones."""
-    return _answer(await verify_text(model, chat, initial.text, min_support=min_support))
+    return _answer(
+        initial.text, await verify_text(model, chat, initial.text, min_support=min_support)
+    )
 
 
 async def check(
@@ -29,14 +30,14 @@ async def check(
     sampling: Sampling,
     *,
     min_support: MinSupport = MIN_SUPPORT,
-) -> Answer[Any]:
+) -> Answer[Checks]:
     """The same for anyone's text, which stands where the question would."""
-    found = _answer(
-        await check_text(model, chat.asking(""), chat.question, min_support=min_support)
+    text, unasked = chat.question, chat.asking("")
+    return _answer(text, await check_text(model, unasked, text, min_support=min_support))
+
+
+def _answer(initial: str, checked: Checked) -> Answer[Checks]:
+    claims, unchecked, added = checked.claims, checked.unchecked, list(checked.added)
+    return Answer(
+        checked.text, Checks(initial=initial, claims=claims, unchecked=unchecked, added=added)
     )
-    return replace(found, trace={"initial": chat.question, **found.trace})
-
-
-def _answer(checked: Checked) -> Answer[Any]:
-    trace = Checks(claims=checked.claims, unchecked=checked.unchecked, added=list(checked.added))
-    return Answer(checked.text, trace)

@@ -17,7 +17,7 @@ class ClaimTally:
     def add(self, checks: Checks) -> None:
         unsupported = {c["text"].lower(): 1 for c in checks["claims"] if not c["supported"]}
         self.rows += 1
-        self._unchecked += bool(checks.get("unchecked")) and not checks["claims"]
+        self._unchecked += bool(checks["unchecked"]) and not checks["claims"]
         self._flagged += bool(unsupported)
         self._texts.update(unsupported)
         if len(self._texts) > _MOST_KEPT:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import decode_source
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from volcano_ray.core import storage
@@ -47,23 +47,34 @@ def describe(
     is_distant = root and not os.path.isdir(root)
     is_used = is_distant and any(path.startswith(root) for _, path in head.paths(source.roots))
     assert method.mode
-    sources = {each.name: _source(each) for each in method.mode.methods if not each.is_built_in}
-    return identify(task, model, method.recorded()) | {
+    sources = {
+        each.name: _source(each, method.options)
+        for each in method.mode.methods
+        if not each.is_built_in
+    }
+    return identify(
+        task, model, method.recorded(with_unused="mode" in head.samples[0].overrides)
+    ) | {
         "images": root if is_used else None,
         "method_version": method.mode.version,
         "method_sources": sources,
     }
 
 
-def _source(method: Method) -> dict[str, Any]:
+def _source(method: Method, options: Mapping[str, Any]) -> dict[str, Any]:
     """What a run records of a user's method.
 
-    Its own module is kept whole. Those that it imports may hold keys, and only count.
+    Its own module is kept whole. Its imports and options' files may hold keys, so are only hashed.
     """
     own = next((file for file in method.sources if file.module == method.function.__module__), None)
     texts = sorted(decode_source(file.content) for file in method.sources)
+    digest = hashlib.sha256(ascii(texts).encode())
+    for path in map(options.get, method.parameters):
+        if isinstance(path, Path) and path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
     return {
-        "sha256": hashlib.sha256(ascii((method.function.__qualname__, texts)).encode()).hexdigest(),
+        "sha256": digest.hexdigest(),
         "source": own and decode_source(own.content),
     }
 
@@ -130,7 +141,11 @@ def _comparable(manifest: Mapping[str, Any]) -> dict[str, Any]:
 
     A model counts with its revision. A folder counts by that alone, so that it may move.
     """
-    settings = {key: value for key, value in manifest["settings"].items() if key != "revision"}
+    settings = {
+        f"the option {key}" if key in ("task", "images") else key: value
+        for key, value in manifest["settings"].items()
+        if key != "revision"
+    }
     for key, revision in manifest["revisions"].items():
         name = "a folder" if os.path.isabs(settings[key]) else settings[key]
         settings[key] = f"{name} at revision {revision[:12]}"

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -80,7 +81,7 @@ class Api:
         self._gate.admit(request)
         body = ChatRequest.read(await read_body(request))
         mode = self._modes.named(body.model)
-        method = body.settings(mode, self._modes)
+        method = self._modes.settings(mode, *body.settings(mode))
         sample = Sample.from_row("", body.model_dump(include={"messages"}, exclude_none=True))
         if sample.error:
             raise ApiError(400, sample.error, "invalid_value", "messages")
@@ -115,7 +116,10 @@ class Api:
         self._gate.admit(request)
         body = CheckRequest.read(await read_body(request))
         method = self._modes.settings(CHECK, {}, body.model_extra or {})
-        images = await read_images([body.image], self._settings.allow_image_host)
+        try:
+            images = await read_images([body.image], self._settings.allow_image_host)
+        except ApiError as error:
+            raise replace(error, param="image") from None
         chat = Conversation((Turn("user", body.text, (images[body.image],)),))
         model: Any = self._model.options(session_id=chat.images[0].digest)
         with _as_api_errors():

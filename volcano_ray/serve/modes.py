@@ -1,25 +1,31 @@
 """The modes that a service offers. A request picks among them by name, and imports nothing."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.method import Mode
+from volcano_ray.core.method import Mode, check_modules_differ
 from volcano_ray.methods import BUILT_IN, CHECK, OPTIONS, known_mode, load_mode
 from volcano_ray.methods.settings import MethodSettings, parse_options
 from volcano_ray.serve.errors import ApiError, unsupported
+from volcano_ray.serve.protocol import ChatRequest
 
 
 class Modes:
-    def __init__(self, mode: str | Sequence[str] = (), **defaults: Any) -> None:
+    def __init__(self, mode: Any = None, **defaults: Any) -> None:
         """`mode` names the user's own methods. The other keywords are as `MethodSettings` has."""
-        loaded = map(load_mode, [mode] if isinstance(mode, str) else mode)
+        loaded = map(load_mode, mode if isinstance(mode, list | tuple) else [mode] if mode else ())
         own = [m for each in loaded for m in each.methods if m not in BUILT_IN.values()]
         self._methods = BUILT_IN | {each.name: each for each in own}
         if clash := next((m for m in own if self._methods[m.name].function != m.function), None):
             raise InputError(f"two of the methods are named {clash.name}: rename one")
+        check_modules_differ(own)
+        if taken := {name for each in own for name in each.parameters} & {
+            *ChatRequest.model_fields
+        }:
+            raise InputError(f"the option {min(taken)} is also a field of every request: rename it")
         shared = {
             f.name: defaults.pop(f.name) for f in fields(MethodSettings) if f.name in defaults
         }
@@ -62,6 +68,11 @@ class Modes:
         self, mode: Mode, shared: dict[str, Any], options: Mapping[str, Any]
     ) -> MethodSettings:
         """The settings for one request. `shared` are those that every mode has."""
+        # A null is as good as no field, unless it is a value that the option lacks by default.
+        nullable = [
+            n for n, p in mode.parameters.items() if p.is_optional and p.default is not None
+        ]
+        options = {k: v for k, v in options.items() if v is not None or k in nullable}
         for name, value in options.items():
             if not (parameter := mode.parameters.get(name)) or not parameter.is_online:
                 raise unsupported(name, f" by the model {mode}")

@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from volcano_ray.core.method import Mode
-from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.serve.errors import ApiError, unsupported
-from volcano_ray.serve.modes import Modes
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_PIXELS = 64_000_000  # of all a request's images
@@ -43,8 +41,8 @@ class _Strict(BaseModel):
     def _without_no_ops(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        neutral = _NEUTRAL if cls.model_config["extra"] == "forbid" else {}
-        return {k: v for k, v in given.items() if v is not None and v != neutral.get(k)}
+        options = given.keys() - cls.model_fields if cls.model_config["extra"] == "allow" else ()
+        return {k: v for k, v in given.items() if k in options or v not in (None, _NEUTRAL.get(k))}
 
     @classmethod
     def read(cls, body: bytes) -> Self:
@@ -121,11 +119,8 @@ class ChatRequest(_Strict):
             )
         return asked
 
-    def settings(self, mode: Mode, modes: Modes) -> MethodSettings:
-        """The method's settings for this request.
-
-        A field that the protocol does not have is an option of the mode.
-        """
+    def settings(self, mode: Mode) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The settings that every mode has, and the other fields, which are its options."""
         shared = self.model_dump(include={"temperature", "top_p", "seed"}, exclude_none=True)
         if tokens := self.max_completion_tokens or self.max_tokens:
             shared["max_new_tokens"] = tokens
@@ -134,7 +129,7 @@ class ChatRequest(_Strict):
             for name, value in (self.model_extra or {}).items()
             if name in mode.parameters or value != _NEUTRAL.get(name)
         }
-        return modes.settings(mode, shared, options)
+        return shared, options
 
 
 class CheckRequest(_Strict):

@@ -3,17 +3,22 @@
 Call it only with what the person who starts a command wrote, never with a request or a file's text.
 """
 
+import asyncio
 import importlib
 import os
 import sys
 import traceback
 from collections.abc import Iterable
+from contextlib import redirect_stdout
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.plugins.sources import import_file
+
+_FOLDERS = Path(__file__).parents[2], Path(importlib.__file__).parent, Path(asyncio.__file__).parent
+_PLUMBING = ("<frozen", *(f"{folder}{os.sep}" for folder in _FOLDERS))
 
 
 def load(spec: str, kind: str, built_in: Iterable[str]) -> Any:
@@ -31,20 +36,27 @@ def load(spec: str, kind: str, built_in: Iterable[str]) -> Any:
             "own as file.py:name or package.module:name"
         )
     try:
-        if not place:
-            return next(each for each in installed if each.name == name).load()
-        if place.endswith(".py"):
-            return attrgetter(name)(import_file(Path(place).expanduser().absolute()))
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())
-        return attrgetter(name)(importlib.import_module(place))
+        with redirect_stdout(sys.stderr):  # standard output is for results
+            if not place:
+                return next(each for each in installed if each.name == name).load()
+            if place.endswith(".py"):
+                return attrgetter(name)(import_file(Path(place).expanduser().absolute()))
+            if os.getcwd() not in sys.path:
+                sys.path.append(os.getcwd())
+            return attrgetter(name)(importlib.import_module(place))
     except Exception as error:
-        raise InputError(f"cannot load the {kind} {spec}. {with_users_lines(error)}") from error
+        is_relative = "relative import" in str(error)
+        hint = "\nName a package's module as package.module:name." * is_relative
+        raise InputError(
+            f"cannot load the {kind} {spec}. {with_users_lines(error)}{hint}"
+        ) from error
 
 
 def with_users_lines(error: BaseException) -> str:
-    """The error, and then the part of its traceback that is outside this package."""
+    """The error and its causes, each with its traceback outside this package and Python's own."""
+    if isinstance(error, BaseExceptionGroup):
+        return with_users_lines(error.exceptions[0])
     frames = traceback.extract_tb(error.__traceback__)
-    ours, importing = str(Path(__file__).parents[2]) + os.sep, os.path.dirname(importlib.__file__)
-    theirs = [f for f in frames if not f.filename.startswith((ours, importing, "<frozen"))]
-    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(theirs))}".rstrip()
+    theirs = traceback.format_list([f for f in frames if not f.filename.startswith(_PLUMBING)])
+    cause = f"Caused by {with_users_lines(error.__cause__)}" if error.__cause__ else ""
+    return f"{type(error).__name__}: {error}\n{''.join(theirs)}{cause}".rstrip()

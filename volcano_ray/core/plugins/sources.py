@@ -75,8 +75,13 @@ def import_file(path: Path) -> ModuleType:
     neighbours = _local_files(path.parent, _imports(content, str(path), ""))
     digest = hashlib.sha256(ascii((path, content, neighbours)).encode()).hexdigest()
     name = f"plugin_{digest[:12]}"
-    _importer.of_file[name] = sources = (SourceFile(name, str(path), content), *neighbours)
-    return import_sources(sources, lambda: import_module(name))
+    sources, searched = (SourceFile(name, str(path), content), *neighbours), list(sys.path)
+    module = import_sources(sources, lambda: import_module(name))
+    for folder in sys.path:  # research code often adds one
+        if folder not in searched:
+            sources += _local_files(Path(folder).absolute(), _imports(content, str(path), ""))
+    _importer.of_file.setdefault(name, sources)
+    return module
 
 
 def sources_of(function: Callable[..., Any]) -> Sources:

@@ -28,14 +28,22 @@ def swept(samples: Sequence[Sample], sweep: Sequence[Mapping[str, Any]]) -> list
     return [
         replace(
             sample,
-            id=f"{sample.id}@{name}={value:g}",
-            columns={**sample.columns, "variant": f"{name}={value:g}"},
+            id=f"{sample.id}@{_label(name, value)}",
+            columns={**sample.columns, "variant": _label(name, value)},
             overrides={name: value},
         )
         for sample in samples
         for each in sweep
         for name, value in each.items()
     ]
+
+
+def _label(name: str, value: float | None) -> str:
+    return (
+        f"{name}={value:g}"
+        if value is not None and float(f"{value:g}") == value
+        else f"{name}={value}"
+    )
 
 
 def plain_id(id: object, variant: str | None) -> str:

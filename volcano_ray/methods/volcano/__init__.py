@@ -39,7 +39,7 @@ async def volcano(
 
     if max_rounds is None:
         max_rounds = 1 if decide == "none" else 3
-    best, trace = initial.text, Loop(rounds=[], stop="max_rounds")
+    best, trace = initial.text, Loop(initial=initial.text, rounds=[], stop="max_rounds")
     for number in range(1, max_rounds + 1):
         feedback = await run("critique", prompts.critique, best=best)
         revision = await run("revise", prompts.revise, best=best, feedback=feedback)
