@@ -189,9 +189,9 @@ def test_another_run_is_refused_with_the_difference(head, tmp_path):
         return head.call("volcano-ray", *command, *more, status=2)[1]
 
     before = answers_in(tmp_path / "out")
-    said = refusal("--model", "other", "--beta", 4, "--limit", 5)
+    said = refusal("--model", "other", "--seed", 4, "--limit", 5)
     assert "--model was 'm' and is now 'other'" in said
-    assert "--beta was 2.0 and is now 4.0" in said
+    assert "--seed was 0 and is now 4" in said
     assert "had 12 rows and now has 5" in said
     write_rows(tmp_path, [*rows[:7], rows[7] | {"question": "Why?"}, *rows[8:]])
     assert "differs at row 8 (id 007)" in refusal()

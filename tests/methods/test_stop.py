@@ -28,7 +28,7 @@ def test_it_is_the_whole_answer_cut_whether_streamed_or_not(hostile, mode):
     assert cut.text == whole.text.partition(stop[1])[0] != whole.text
     assert cut.trace.get("rounds") == to_rounding(whole.trace.get("rounds"))
     assert cut.trace.get("initial") == whole.trace.get("initial")
-    if "rounds" not in whole.trace:
+    if "initial" not in whole.trace:
         assert cut.trace["usage"]["new_tokens"] == cut.completion.new_tokens
 
     family = hostile.generator.family
