@@ -1,5 +1,19 @@
 """Finds the objects that a text claims, asks the model about each, and corrects the text."""
 
-from volcano_ray.methods.claims.checking import MIN_SUPPORT, Checked, Claim, check_text, verify_text
+from volcano_ray.methods.claims.checking import (
+    CHECK_MIN_SUPPORT,
+    VERIFY_MIN_SUPPORT,
+    Checked,
+    Claim,
+    check_text,
+    verify_text,
+)
 
-__all__ = ["MIN_SUPPORT", "Checked", "Claim", "check_text", "verify_text"]
+__all__ = [
+    "CHECK_MIN_SUPPORT",
+    "VERIFY_MIN_SUPPORT",
+    "Checked",
+    "Claim",
+    "check_text",
+    "verify_text",
+]

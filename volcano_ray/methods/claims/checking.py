@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import TypedDict
 
 from volcano_ray.chat import Conversation, Generator
@@ -16,11 +17,13 @@ from volcano_ray.methods.claims.finding import Mention, Thing, find_mentions
 from volcano_ray.methods.claims.judging import Evidence
 from volcano_ray.methods.claims.rewriting import rewrite
 from volcano_ray.methods.claims.tagging import Sentence, is_english, read_sentences
-from volcano_ray.methods.claims.vocabulary import singulars
+from volcano_ray.methods.claims.vocabulary import PEOPLE, singulars
 
-MIN_SUPPORT = 0.65
+# A model's own answer can afford to lose a true object, since it gains others. Anyone's text cannot.
+CHECK_MIN_SUPPORT, VERIFY_MIN_SUPPORT = 0.55, 0.8
 
-_SURE = 1.0  # the log-odds of yes that an object needs to be added to a text
+_SURE = 1.0  # the least log-odds of yes for an object to be added
+_MARGIN = 2.0  # how far they may fall short of the supported objects' median
 _SHORT_ANSWER = 4  # words
 _ASKS_FOR_DESCRIPTION = re.compile(
     r"(?i)\b(?:descri\w+|caption)\b.{0,30}\b(?:image|picture|photo\w*|scene|see)\b"
@@ -47,14 +50,14 @@ class Checked:
 
 
 async def check_text(
-    model: Generator, chat: Conversation, text: str, *, min_support: float = MIN_SUPPORT
+    model: Generator, chat: Conversation, text: str, *, min_support: float = CHECK_MIN_SUPPORT
 ) -> Checked:
     """Removes the objects whose support is under `min_support`. `text` answers `chat`."""
     return await _check(model, chat, text, min_support, adds=False)
 
 
 async def verify_text(
-    model: Generator, chat: Conversation, text: str, *, min_support: float = MIN_SUPPORT
+    model: Generator, chat: Conversation, text: str, *, min_support: float = VERIFY_MIN_SUPPORT
 ) -> Checked:
     """As `check_text`, and a description that lost an object gains those that it had missed."""
     adds = bool(_ASKS_FOR_DESCRIPTION.search(chat.question))
@@ -79,7 +82,7 @@ async def _check(
     listed, odds = _forms(inventory), dict(zip(counts, answers, strict=True))
     support = {
         thing: Evidence(
-            odds[thing], _is_among(thing, listed), thing.words_before, count, number == 0
+            odds[thing], _is_among(thing, listed), number == 0, thing.words_before, count
         ).support
         for number, (thing, count) in enumerate(counts.items())
     }
@@ -96,7 +99,12 @@ async def _check(
     ]
     if not unsupported or len(text.split()) <= _SHORT_ANSWER:
         return Checked(text, claims, unchecked)
-    added = await _missed(model, chat, text, inventory) if adds else []
+    added = []
+    if adds:
+        # Models differ in how firmly they say yes, so the text's own objects set the bar.
+        usual = median([odds[thing] for thing in odds if thing not in unsupported] or [0])
+        missed = await _missed(model, chat, text, inventory, max(_SURE, usual - _MARGIN))
+        added = missed[: len(unsupported)]
     corrected = await asyncio.to_thread(rewrite, text, sentences, mentions, unsupported, added)
     return Checked(corrected, claims, unchecked, tuple(thing.described for thing in added))
 
@@ -116,9 +124,12 @@ def _read(text: str, question: str) -> tuple[list[Sentence], list[Mention], str 
     return sentences, find_mentions(text, english, question), reason
 
 
-async def _missed(model: Generator, chat: Conversation, text: str, inventory: str) -> list[Thing]:
-    """The objects of the inventory that the text lacks, and that the model confirms."""
+async def _missed(
+    model: Generator, chat: Conversation, text: str, inventory: str, bar: float
+) -> list[Thing]:
+    """The objects of the inventory that the text lacks, and the model confirms, surest first."""
     said = _forms(text)
+    said |= PEOPLE if said & PEOPLE else set()  # "a man" may be the text's "person"
     whole = re.sub(r"[^,.]*$", "", inventory)  # the token limit may have cut its last item
     mentions = await asyncio.to_thread(lambda: find_mentions(whole, read_sentences(whole), ""))
     new: list[Thing] = []
@@ -127,7 +138,8 @@ async def _missed(model: Generator, chat: Conversation, text: str, inventory: st
             new.append(mention.thing)
             said |= _forms(mention.thing.name)
     odds: Sequence[float] = await asyncio.gather(*(judging.log_odds(model, chat, t) for t in new))
-    return [thing for thing, each in zip(new, odds, strict=True) if each >= _SURE]
+    ranked = sorted(zip(new, odds, strict=True), key=lambda pair: -pair[1])
+    return [thing for thing, each in ranked if each >= bar]
 
 
 def _forms(text: str) -> set[str]:

@@ -14,10 +14,11 @@ from volcano_ray.methods.claims.phrases import (
     noun_phrases,
     starts_clause,
 )
-from volcano_ray.methods.claims.tagging import Word
+from volcano_ray.methods.claims.tagging import QUOTE, Word
 from volcano_ray.methods.claims.vocabulary import is_measure, names_object
 
 _COMMA, _AND = Word(",", "PUN", before=""), Word("and", "CJC")
+_FULL_STOP = Word(".", "PUN", before="")
 _SEPARATORS = ([","], ["and"], ["or"], [",", "and"], [",", "or"])
 _BEFORE_LIST = ("with", "including", "as", "like", "of", "by", ":", ",", "also")
 _OPENS_MODIFIER = ("DTQ", "PNQ", "CJT", "VVG", "VVN", "VVD")
@@ -64,7 +65,7 @@ def _with_measures(words: Sequence[Word], phrases: list[Phrase]) -> list[Phrase]
 
 
 def _from_list(words: list[Word], phrases: list[Phrase], target: Phrase) -> list[Word] | None:
-    """ "A cup, a fork and a plate" becomes "a cup and a plate"."""
+    """Turns "a cup, a fork and a plate" into "a cup and a plate"."""
     items = _list_around(words, phrases, target)
     if len(items) < 2:
         return None
@@ -74,6 +75,8 @@ def _from_list(words: list[Word], phrases: list[Phrase], target: Phrase) -> list
     is_subject = not _has_verb(words[clause_start:start]) and _has_verb(words[end:clause_end])
     last_separator = words[items[-2].end : items[-1].start]
     lead = before[-1] if before else _COMMA
+    if len(items) == 2 and len(last_separator) == 2 and target == items[0]:
+        return None  # a comma before "and" joins two things that are longer than these
     if lead.lower in ("between", "both", "either") or words[start].lower == "both":
         return None
     if target == items[0] and lead.tag[0] != "V" and lead.lower not in _BEFORE_LIST:
@@ -111,7 +114,7 @@ def _list_around(words: list[Word], phrases: list[Phrase], target: Phrase) -> li
         clause = words[clause_at(words, one.start)[0] : one.start]
         if between not in _SEPARATORS or (_has_verb(clause) and starts_clause(words, other.start)):
             return False
-        is_opening = clause and clause[0].tag == "PRP" and not _count(clause, ",")
+        is_opening = _is_fronted(clause) and not _count(clause, ",")
         return not (is_opening and between == [","] and not _has_verb(clause))
 
     def is_last(at: int) -> bool:
@@ -136,7 +139,7 @@ def _from_opening(words: list[Word], phrases: list[Phrase], target: Phrase) -> l
     if verb < target.end:
         return None
     between = words[target.end : verb]
-    if words[0].tag == "PRP" and not clause_start and not _count(words[: target.start], ","):
+    if _is_fronted(words) and not clause_start and not _count(words[: target.start], ","):
         comma = next((at for at in range(target.end, verb) if words[at].text == ","), None)
         if comma and starts_clause(words, comma + 1) and not first_pronoun(words[comma:]):
             return words[comma + 1 :]
@@ -166,7 +169,7 @@ def _to_clause_end(words: list[Word], phrases: list[Phrase], target: Phrase) -> 
 
 
 def _with_first_clause(words: list[Word], _: list[Phrase], target: Phrase) -> list[Word] | None:
-    """ "The fork is silver, and the plate is white" keeps its second half."""
+    """Keeps the second half of "The fork is silver, and the plate is white"."""
     start, end = clause_at(words, target.start)
     rest = words[end + 1 :]
     return rest if not start and starts_clause(rest, 0) and not first_pronoun(rest) else None
@@ -191,7 +194,7 @@ def _can_end_before(words: list[Word], at: int, is_caption: bool) -> bool:
         # "A focus" needs its "on", and "a scene" can do without its "with".
         return names_object(last.lower) or word.lower in ("with", "in", "near", "from", "where")
     is_place = word.tag == "PRP" or word.lower in _STARTS_PREPOSITION
-    return is_place and bool(_NEEDS_NO_OBJECT.fullmatch(last.lower))
+    return is_place and words[at - 2].text != "," and bool(_NEEDS_NO_OBJECT.fullmatch(last.lower))
 
 
 def _after_clause(words: list[Word], at: int) -> list[Word]:
@@ -201,6 +204,8 @@ def _after_clause(words: list[Word], at: int) -> list[Word]:
         pronoun = first_pronoun(words[end:])
         if not pronoun or pronoun.lower in ("he", "she", "his", "her"):
             return words[end - (words[end - 1].text == ",") :]
+    if words[-1].tag == QUOTE and words[-1].text[-2:-1] == ".":
+        return [_FULL_STOP]
     return words[-1:] if words[-1].text in (".", "!", ":") else []
 
 
@@ -215,6 +220,10 @@ def _with_last_and(kept: list[Word], gone: list[Word], inside: set[int]) -> list
         if at not in inside and kept[at].text == "," and kept[at + 1].tag == item.tag:
             return [*kept[:at], _AND, *kept[at + 1 :]]
     return kept
+
+
+def _is_fronted(words: list[Word]) -> bool:
+    return bool(words) and (words[0].tag == "PRP" or words[0].lower in _STARTS_PREPOSITION)
 
 
 def _has_more_items(rest: list[Word]) -> bool:

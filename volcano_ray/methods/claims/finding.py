@@ -39,6 +39,7 @@ _IDIOMS = _any_of(
     "cherry on top|food for thought|feast for|cup of tea for|fish out of water|sore thumb",
     r"steals? the \S+|a piece of cake(?= (?:to|for) )|couch potato|tip of the iceberg",
 )
+_GIVES_REASON = ("as", "because", "since", "given", "judging", "with")
 _DEFINITE = ("the", "this", "that", "these", "those", "both", "each")
 
 
@@ -137,8 +138,9 @@ def _unasserted(words: Sequence[Word]) -> Iterator[int]:
                     yield from range(first, last + 1)
                     continue
                 for at in range(last, end):
-                    stops = at > last and (words[at].is_finite_verb or words[at].text == ",")
-                    if stops and pattern is _OPEN_TO_VERB:
+                    stops = words[at].is_finite_verb or words[at].text == ","
+                    is_reason = words[at - 1].text == "," and words[at].lower in _GIVES_REASON
+                    if at > last and (is_reason or (stops and pattern is _OPEN_TO_VERB)):
                         break
                     yield at
 

@@ -18,16 +18,25 @@ _SUREST = 20.0  # in log-odds; an endpoint gives an unlikely reply no score at a
 
 
 class Evidence(NamedTuple):
+    """What is known about one object. Only the first two come from the model."""
+
     log_odds: float
     is_listed: bool  # in the inventory
-    words_before: int
+    is_first: bool  # the text's first object is usually large, so the model's word counts for more
+    words_before: int  # models stray from the image as they go on
     mentions: int
-    is_first: bool
 
     @property
     def support(self) -> float:
-        x = 5+.3*self.log_odds+2*self.is_listed-math.log(10+self.words_before)
-        return round(1 / (1 + math.exp(-x)), 4)
+        """A logistic regression, fitted to both SmolVLMs at once."""
+        logit = (
+            1.24
+            + (0.87 if self.is_first and self.mentions == 1 else 0.35) * self.log_odds
+            + 1.05 * self.is_listed
+            - 1.31 * min(self.words_before / 100, 1)
+            + 0.81 * math.log(self.mentions)
+        )
+        return round(1 / (1 + math.exp(-logit)), 4)
 
 
 async def log_odds(model: Generator, chat: Conversation, thing: Thing) -> float:

@@ -104,7 +104,9 @@ def _written(words: list[Word], sentence: Sentence) -> str:
         first = replace(first, text=first.text[0].upper() + first.text[1:])
     text = "".join(word.before + word.text + word.after for word in (first, *words[1:])).lstrip()
     is_cut = tuple(words) != sentence.words
-    return text.replace("*", "") if is_cut and (text.count("**") % 2 or text.count("*") % 2) else text
+    return (
+        text.replace("*", "") if is_cut and (text.count("**") % 2 or text.count("*") % 2) else text
+    )
 
 
 def _listed(names: Sequence[str], conjunction: str) -> str:

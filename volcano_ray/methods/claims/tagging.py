@@ -151,7 +151,16 @@ def _mended(words: list[str], tags: list[str]) -> list[str]:
             tags[at] = "NN2" if re.search("[^su]s$", word) else "NN1"
         elif tag == "NN2" and word.endswith("er"):
             tags[at] = "NN1"
+        elif tag == "NN2" and following[:2] != "NN" and _follows_one_thing(words[:at], tags):
+            tags[at] = "VVZ"  # "a dog barks"
     return tags[:-2]
+
+
+def _follows_one_thing(words: list[str], tags: list[str]) -> bool:
+    at = len(words) - 1
+    while at > 0 and tags[at] in ("NN1", "AJ0"):
+        at -= 1
+    return at >= 0 and tags[len(words) - 1] == "NN1" and words[at].lower() in ("a", "an")
 
 
 @cache

@@ -24,12 +24,14 @@ _MEASURES = _words(
 )
 
 _UNCOUNTABLE = _words(
-    """art artwork attire bark beef bread butter cheese clothing coffee cream dirt foliage food
-    footwear frosting fruit furniture graffiti grass gravel greenery hay headgear ice jewelry juice
-    lettuce luggage meat milk moss mud paint paper pasta pork rain rice salt sand sauce smoke snow
-    soap soil soup spinach steam sugar tea trash water wine"""
+    """art artwork bark beef bread broccoli butter celery cheese coffee corn cream food footwear
+    frosting fruit furniture graffiti gravel hay headgear ice jewelry juice lettuce luggage meat
+    milk moss mud paint paper pasta pork rain rice salt sand sauce smoke snow soap soil soup spinach
+    steam sugar tea trash water wine"""
 )
-_UNIQUE = _words("ceiling floor ground moon ocean sea sky sun")
+_UNIQUE = _words("moon ocean sea")
+
+PEOPLE = _words("boy child children girl individual lady man people person player rider woman")
 
 _PICTURE = """angle backdrop background blur camera caption close-up closeup composition contrast
     depth detail exposure focus foreground frame glimpse illustration image lens overview
@@ -58,24 +60,29 @@ _IDEA = """account answer aspect atmosphere basis breed case category cause choi
     content context culture data description effect example fact factor feature goal history idea
     impact ingredient interest issue lack life list manner means method mode name need note order
     origin part question reason result sense service setup source species standard story support
-    system term topic total way whole sale access boundary honor league respect symbol midst"""
+    system term topic total way whole sale parallel access boundary honor league respect symbol midst"""
 _ANYTHING = """accessory addition cluster chunk body component display element entity equipment figure gear item
     object one other others row set structure stuff thing unit group pair piece couple line layer
     lot bunch bit number patch variety array mix type kind sort range series amount portion"""
 _WRITING = "brand digit font language letter lettering logo marking message numeral text title word"
-# The models deny these as often when they are there as when they are not.
+# Small models deny these three kinds even where they are in plain sight.
+_BACKDROP = """ceiling cloud dirt field floor foliage grass greenery ground lawn plain sky sun
+    vegetation wall"""
+_CLOTHES = """attire clothes clothing coat jacket jeans jersey outfit pants shirt shorts sleeve
+    t-shirt trousers uniform"""
 _BODY = """elbow joint muzzle arm beak beard belly cheek chest chin ear eye face feather feet finger foot fur hair hand
     head hooves horn knee lap leg limb lip mane mouth muscle neck nose paw shoulder skin snout tail
-    teeth thumb toe tongue torso tusk waist whisker wing wrist"""
+    teeth thumb toe tongue torso trunk tusk waist whisker wing wrist"""
 _MATERIAL = """aluminum asphalt brick ceramic concrete cotton fabric iron leather marble metal
     plastic porcelain rubber silver steel wood wool"""
 
 _NO_OBJECTS = _words(
-    " ".join(
-        (_PICTURE, _PLACE, _QUALITY, _TIME, _ACTIVITY, _IDEA, _ANYTHING, _WRITING, _BODY, _MATERIAL)
-    )
+    f"{_PICTURE} {_PLACE} {_QUALITY} {_TIME} {_ACTIVITY} {_IDEA} {_ANYTHING} {_WRITING} "
+    f"{_MATERIAL} {_BACKDROP} {_CLOTHES} {_BODY}"
 )
-_ABSTRACT = re.compile(r"\w{3}(?:[ct]ion|ssion|ment|ness|ity|ism|[ae]nc[ey]|hood|ship|ogy|ety)$|^mid-")
+_ABSTRACT = re.compile(
+    r"\w{3}(?:[ct]ion|ssion|ment|ness|ity|ism|[ae]nc[ey]|hood|ship|ogy|ety)$|^mid-"
+)
 _CONCRETE = _words(  # whatever their endings suggest
     "ambulance appliance garment instrument lotion monument ornament spaceship station"
 )
@@ -89,7 +96,7 @@ def singulars(noun: str) -> set[str]:
 
 
 def with_article(name: str) -> str:
-    """ "A dog", "an owl", "the sky", "grass"."""
+    """As in "a dog", "an owl", "the moon" and "snow"."""
     last = name.rpartition(" ")[2]
     if last in _UNCOUNTABLE:
         return name
