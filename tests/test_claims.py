@@ -113,9 +113,9 @@ def test_a_short_answer_is_judged_and_left_as_it_is():
     ("text", "claimed"),
     [
         ("There are no cars, but there is a bus.", ["bus"]),
-        ("The sky has no clouds, and a kite is flying.", ["sky", "kite"]),
+        ("The road has no cars, and a kite is flying.", ["road", "kite"]),
         ("A man without a hat rides a horse.", ["man", "horse"]),
-        ("A cloud shaped like a rabbit hangs over a barn.", ["cloud", "barn"]),
+        ("A kite shaped like a rabbit hangs over a barn.", ["kite", "barn"]),
         ("A cup stands on what may be a desk.", ["cup"]),
         ("There is a fork. It seems that the fork is old.", ["fork", "fork"]),
         ('A sign reads "No dogs" beside a gate.', ["sign", "gate"]),
@@ -133,12 +133,19 @@ REWRITES = [
     ("I see a cup, a bowl, a plate, and a silver fork.", "I see a cup, a bowl, and a plate."),
     ("The tray holds a fork, an apple and a cup.", "The tray holds an apple and a cup."),
     ("The tray holds a pair of forks and a cup.", "The tray holds a cup."),
+    (
+        "The tray holds a cup, a fork of silver, and a bowl of soup.",
+        "The tray holds a cup and a bowl of soup.",
+    ),
+    ("The dog and cat are asleep.", "The cat is asleep."),
+    ("There is a dog or owl in the tree.", "There is an owl in the tree."),
+    ('There is a cup, with a fork that reads "Hi." A cat naps.', "There is a cup. A cat naps."),
     ("A dog and a cat are on the sofa.", "A cat is on the sofa."),
     ("A cat and a dog watch the birds.", "A cat watches the birds."),
     ("A dog and two cats are on the sofa.", "Two cats are on the sofa."),
     ("There are two forks and an apple on the table.", "There is an apple on the table."),
     ("There is a fork and two cups on the table.", "There are two cups on the table."),
-    ("There is a cup and a fork with long prongs.", "There is a cup."),
+    ("There is a cup and a fork with a curved tip.", "There is a cup."),
     ("In the background, a dog and a cat are playing.", "In the background, a cat is playing."),
     ("A man is sitting next to a dog.", "A man is sitting."),
     ("A man with a dog is crossing the road.", "A man is crossing the road."),
@@ -154,7 +161,7 @@ REWRITES = [
     ("A cat naps. The dog's bowl is empty.", "A cat naps."),
     # What went with a sentence is named again.
     ("A cat naps. A dog lies under a table.", "A cat naps. The image also shows a table."),
-    ("A woman is feeding two horses on the grass.", "The image shows horses and grass."),
+    ("A woman is feeding two horses in the snow.", "The image shows horses and snow."),
     (
         "A cat naps. A cup is between a dog and a vase.",
         "A cat naps. The image also shows a cup and a vase.",
@@ -246,7 +253,7 @@ def test_a_late_object_has_less_support_and_a_listed_one_more():
 
 def test_only_a_description_that_lost_an_object_gains_confirmed_ones():
     model = Eyes("fork|dog", inventory="Cups, lamp, dog, lamp, books, cand")
-    text, cut = "There is a cup and a fork.\n\nThe cup is", "There is a cup.\n\nThe cup is"
+    text, cut = "There is a cup, a dog and a fork.\n\nThe cup is", "There is a cup.\n\nThe cup is"
     result = checked(text, model, DESCRIBE, verify_text)
     assert result.text == "There is a cup. The image also shows a lamp and books.\n\nThe cup is"
     assert result.added == ("lamp", "books")

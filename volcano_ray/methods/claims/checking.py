@@ -19,7 +19,7 @@ from volcano_ray.methods.claims.rewriting import rewrite
 from volcano_ray.methods.claims.tagging import Sentence, is_english, read_sentences
 from volcano_ray.methods.claims.vocabulary import PEOPLE, singulars
 
-# A model's own answer can afford to lose a true object, since it gains others. Anyone's text cannot.
+# A model's own description can afford to lose a true object, since it gains others.
 CHECK_MIN_SUPPORT, VERIFY_MIN_SUPPORT = 0.55, 0.8
 
 _SURE = 1.0  # the least log-odds of yes for an object to be added

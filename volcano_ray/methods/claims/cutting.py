@@ -15,7 +15,7 @@ from volcano_ray.methods.claims.phrases import (
     starts_clause,
 )
 from volcano_ray.methods.claims.tagging import QUOTE, Word
-from volcano_ray.methods.claims.vocabulary import is_measure, names_object
+from volcano_ray.methods.claims.vocabulary import is_measure, names_object, with_article
 
 _COMMA, _AND = Word(",", "PUN", before=""), Word("and", "CJC")
 _FULL_STOP = Word(".", "PUN", before="")
@@ -37,7 +37,7 @@ def cut_out(words: list[Word], noun: int) -> list[Word] | None:
     """The sentence without the object that ends at `noun`. None if no good sentence is left."""
     if words[0].text == "|":  # a table's row
         return None
-    phrases = _with_measures(words, noun_phrases(words))
+    phrases = _joined(words, noun)
     target = next((each for each in reversed(phrases) if each.start <= noun < each.end), None)
     if target is None:
         return None
@@ -48,17 +48,21 @@ def cut_out(words: list[Word], noun: int) -> list[Word] | None:
     return None
 
 
-def _with_measures(words: Sequence[Word], phrases: list[Phrase]) -> list[Phrase]:
-    """Joins "a pair" to "of shoes", since neither can stay without the other."""
+def _joined(words: Sequence[Word], noun: int) -> list[Phrase]:
+    """The noun phrases, each with its "of". Only an object, as in "a bowl of soup", outlives it."""
     joined: list[Phrase] = []
-    for phrase in phrases:
+    for phrase in noun_phrases(words):
         if joined and joined[-1].start == phrase.start:  # its possessor
             joined.pop()
         if phrase.start > 1 and words[phrase.start - 1].lower == "of":
             head = words[phrase.start - 2]
             if not head.is_noun and head.tag in ("CRD", "DT0", "PNI"):
                 phrase = phrase._replace(start=phrase.start - 2)
-            elif head.is_noun and (is_measure(head.lower) or not names_object(head.lower)):
+            elif head.is_noun and (
+                is_measure(head.lower)
+                or not names_object(head.lower)
+                or not phrase.start <= noun < phrase.end
+            ):
                 phrase = joined.pop()._replace(end=phrase.end)
         joined.append(phrase)
     return joined
@@ -91,6 +95,10 @@ def _from_list(words: list[Word], phrases: list[Phrase], target: Phrase) -> list
 
     kept = [item for item in items if item != target]
     listed = words[kept[0].start : kept[0].end]
+    if target == items[0]:
+        if listed[0].lower in ("its", "their"):
+            return None
+        listed = _with_shared_determiner(words[start], listed)
     for item in kept[1:]:
         separator = last_separator if item == kept[-1] else [_COMMA]
         listed += separator[-1:] if len(kept) == 2 else separator
@@ -106,6 +114,17 @@ def _from_list(words: list[Word], phrases: list[Phrase], target: Phrase) -> list
         if is_subject or following.tag == "DTQ":
             rest = _in_singular(rest)
     return before + listed + rest
+
+
+def _with_shared_determiner(first: Word, item: list[Word]) -> list[Word]:
+    """What is left of "the cup and plate" is "the plate"."""
+    if first.tag not in ("AT0", "DPS") or item[0].tag[:2] not in ("AJ", "NN"):
+        return item
+    if first.lower not in ("a", "an"):
+        return [first, *item]
+    name = " ".join(word.lower for word in item)
+    article = with_article(name).removesuffix(name).strip()
+    return [Word(article, "AT0"), *item] if article and not is_plural(item[-1]) else item
 
 
 def _list_around(words: list[Word], phrases: list[Phrase], target: Phrase) -> list[Phrase]:

@@ -13,7 +13,7 @@ _DETERMINERS = ("AT0", "DT0", "DPS", "CRD", "ORD")
 _PARTICIPLES = ("VVG", "VVN", "VVD")
 _NEW_CLAUSE = ("but", "while", "whereas", "although", "though", "yet", ";")
 _PRONOUNS = "it its they them their he him his she her".split()
-_POINTERS = "this these those both each one some others".split()
+_POINTERS = "this these those both each one ones some other others another".split()
 
 
 class Phrase(NamedTuple):
@@ -92,7 +92,12 @@ def _start(words: Sequence[Word], at: int) -> int:
 
     def describes(index: int) -> bool:
         is_name = tag(index) in ("NP0", "QUOTE")
-        is_participle = tag(index) in _PARTICIPLES and tag(index - 1)[:2] in ("AT", "AJ", "DP")
+        is_participle = tag(index) in _PARTICIPLES and tag(index - 1)[:2] in (
+            "AT",
+            "AJ",
+            "AV",
+            "DP",
+        )
         return tag(index)[:2] == "AJ" or is_name or is_participle
 
     nouns = at

@@ -37,42 +37,43 @@ _PICTURE = """angle backdrop background blur camera caption close-up closeup com
     depth detail exposure focus foreground frame glimpse illustration image lens overview
     perspective photo photograph photographer pic picture portrait scene shot snapshot subject
     summary view viewer viewpoint"""
-_PLACE = """area back base border bottom center centre corner direction distance east edge end
-    exterior front half horizon indoors inside interior left level mid-air midair middle north
-    outdoors outside place point rear region right side site south space spot surface
-    surroundings tip top vicinity west zone air city cityscape country countryside downtown habitat
-    home landscape nature neighborhood scenery setting terrain town village wild wilderness world"""
-_QUALITY = """accent age appeal balance beauty build character characteristic charm color colour
-    comfort curve decor design effect fashion feel finish flavor form format glow grain height hint
-    hue layout length light lighting look make material model mood motif palette pattern posture
-    pose print purpose scale scheme shade shadow shape sheen size speed stance state stripe style
-    sunlight sunshine taste texture theme tone touch trim value warmth weight width damage wear
-    aesthetic dark close grandeur gradient crunch"""
+_PLACE = """air area back base border bottom center centre city cityscape corner country countryside
+    direction distance downtown east edge end exterior front habitat half home horizon indoors
+    inside interior landscape left level mid-air midair middle nature neighborhood north outdoors
+    outside place point rear region right scenery setting side site south space spot surface
+    surroundings terrain tip top town vicinity village west wild wilderness world zone"""
+_QUALITY = """accent aesthetic age appeal balance beauty build character characteristic charm close
+    color colour comfort crunch curve damage dark decor design effect fashion feel finish flavor
+    form format glow gradient grain grandeur height hint hue layout length light lighting look make
+    material model mood motif palette pattern pose posture print purpose scale scheme shade shadow
+    shape sheen size speed stance state stripe style sunlight sunshine taste texture theme tone
+    touch trim value warmth wear weight width"""
 _TIME = """afternoon autumn century climate dawn day daylight daytime dusk era evening fall hour
     minute moment morning night nighttime period season second spring summer sunrise sunset time
     today weather week winter year"""
-_ACTIVITY = """act approach attempt bite break care catch challenge contact dance drive
-    effort event exercise flight fun game gaze gesture hit journey jump leisure maneuver match
-    meeting motion move nap party pitch play practice process race rest ride role run serve show
-    skill sleep smile sport step stop stroll stunt swing takeoff task tour traffic transport travel
-    trick trip turn use walk work baseball basketball football golf hockey soccer tennis"""
-_IDEA = """account answer aspect atmosphere basis breed case category cause choice class concept
-    content context culture data description effect example fact factor feature goal history idea
-    impact ingredient interest issue lack life list manner means method mode name need note order
-    origin part question reason result sense service setup source species standard story support
-    system term topic total way whole sale parallel access boundary honor league respect symbol midst"""
-_ANYTHING = """accessory addition cluster chunk body component display element entity equipment figure gear item
-    object one other others row set structure stuff thing unit group pair piece couple line layer
-    lot bunch bit number patch variety array mix type kind sort range series amount portion"""
+_ACTIVITY = """act approach attempt baseball basketball bite break care catch challenge contact
+    dance drive effort event exercise flight football fun game gaze gesture golf hit hockey journey
+    jump leisure maneuver match meeting motion move nap party pitch play practice process race rest
+    ride role run serve show skill sleep smile soccer sport step stop stroll stunt swing takeoff
+    task tennis tour traffic transport travel trick trip turn use walk work"""
+_IDEA = """access account answer aspect atmosphere basis boundary breed case category cause choice
+    class concept content context culture data description effect example fact factor feature goal
+    history honor idea impact ingredient interest issue lack league life list manner means method
+    midst mode name need note order origin parallel part question reason respect result sale sense
+    service setup source species standard story support symbol system term topic total way whole"""
+_ANYTHING = """accessory addition amount array bit body bunch chunk cluster component couple display
+    element entity equipment figure gear group item kind layer line lot mix number object one other
+    others pair patch piece portion range row series set sort structure stuff thing type unit
+    variety"""
 _WRITING = "brand digit font language letter lettering logo marking message numeral text title word"
 # Small models deny these three kinds even where they are in plain sight.
 _BACKDROP = """ceiling cloud dirt field floor foliage grass greenery ground lawn plain sky sun
     vegetation wall"""
 _CLOTHES = """attire clothes clothing coat jacket jeans jersey outfit pants shirt shorts sleeve
     t-shirt trousers uniform"""
-_BODY = """elbow joint muzzle arm beak beard belly cheek chest chin ear eye face feather feet finger foot fur hair hand
-    head hooves horn knee lap leg limb lip mane mouth muscle neck nose paw shoulder skin snout tail
-    teeth thumb toe tongue torso trunk tusk waist whisker wing wrist"""
+_BODY = """arm beak beard belly cheek chest chin ear elbow eye face feather feet finger foot fur
+    hair hand head hooves horn joint knee lap leg limb lip mane mouth muscle muzzle neck nose paw
+    shoulder skin snout tail teeth thumb toe tongue torso trunk tusk waist whisker wing wrist"""
 _MATERIAL = """aluminum asphalt brick ceramic concrete cotton fabric iron leather marble metal
     plastic porcelain rubber silver steel wood wool"""
 
