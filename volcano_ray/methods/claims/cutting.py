@@ -98,7 +98,8 @@ def _from_list(words: list[Word], phrases: list[Phrase], target: Phrase) -> list
     if target == items[0]:
         if listed[0].lower in ("its", "their"):
             return None
-        listed = _with_shared_determiner(words[start], listed)
+        if not _count(words[start : target.end], "of"):
+            listed = _with_shared_determiner(words[start], listed)
     for item in kept[1:]:
         separator = last_separator if item == kept[-1] else [_COMMA]
         listed += separator[-1:] if len(kept) == 2 else separator

@@ -74,7 +74,7 @@ _CLOTHES = """attire clothes clothing coat jacket jeans jersey outfit pants shir
 _BODY = """arm beak beard belly cheek chest chin ear elbow eye face feather feet finger foot fur
     hair hand head hooves horn joint knee lap leg limb lip mane mouth muscle muzzle neck nose paw
     shoulder skin snout tail teeth thumb toe tongue torso trunk tusk waist whisker wing wrist"""
-_MATERIAL = """aluminum asphalt brick ceramic concrete cotton fabric iron leather marble metal
+_MATERIAL = """aluminum asphalt brick ceramic concrete cotton fabric gold iron leather marble metal
     plastic porcelain rubber silver steel wood wool"""
 
 _NO_OBJECTS = _words(
