@@ -118,6 +118,7 @@ def test_a_short_answer_is_judged_and_left_as_it_is():
         ("A kite shaped like a rabbit hangs over a barn.", ["kite", "barn"]),
         ("A cup stands on what may be a desk.", ["cup"]),
         ("There is a fork. It seems that the fork is old.", ["fork", "fork"]),
+        ("It seems that the fork is old. The fork is bent.", ["fork", "fork"]),
         ('A sign reads "No dogs" beside a gate.', ["sign", "gate"]),
         ("a giraffe eating an orange near a traffic light", ["giraffe", "orange", "traffic light"]),
         ("An orange cat lies by a bowl of soup.", ["cat", "bowl", "soup"]),
@@ -137,6 +138,9 @@ REWRITES = [
         "The tray holds a cup, a fork of silver, and a bowl of soup.",
         "The tray holds a cup and a bowl of soup.",
     ),
+    ("I see a cup, a fork of a woman, and a plate.", "I see a cup and a plate."),
+    ("There are pieces of cake and forks.", "There are pieces of cake."),
+    ("Dog and cat: There are two toys.", "Cat: There are two toys."),
     ("The dog and cat are asleep.", "The cat is asleep."),
     ("There is a dog or owl in the tree.", "There is an owl in the tree."),
     ('There is a cup, with a fork that reads "Hi." A cat naps.', "There is a cup. A cat naps."),
@@ -219,7 +223,7 @@ def test_another_language_is_unchecked_and_never_supported(text):
     assert (result.text, result.claims, result.unchecked) == (
         text,
         [],
-        "the text is not in English",
+        "the text does not read as English",
     )
 
 
@@ -227,7 +231,7 @@ def test_a_foreign_sentence_amid_english_is_kept_and_reported():
     result = checked("A zebra grazes. Un chat est sur la table. There is a dog.", "dog|table")
     assert result.text == "A zebra grazes. Un chat est sur la table."
     assert [claim["text"] for claim in result.claims] == ["zebra", "dog"]
-    assert result.unchecked == "part of the text is not in English"
+    assert result.unchecked == "part of the text does not read as English"
 
 
 def test_a_text_with_no_image_is_unchecked():

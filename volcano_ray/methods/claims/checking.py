@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import TypedDict
@@ -112,7 +111,7 @@ async def _check(
 def _read(text: str, question: str) -> tuple[list[Sentence], list[Mention], str | None]:
     sentences = read_sentences(text)
     if sentences and not any(is_english(each.words) for each in sentences):
-        return sentences, [], "the text is not in English"
+        return sentences, [], "the text does not read as English"
     # Amid English, a few rare words are more likely a heading than another language.
     english = [
         each
@@ -120,7 +119,7 @@ def _read(text: str, question: str) -> tuple[list[Sentence], list[Mention], str 
         if is_english(each.words)
         or (len(each.words) <= _SHORT_ANSWER and text[each.start : each.end].isascii())
     ]
-    reason = "part of the text is not in English" if len(english) < len(sentences) else None
+    reason = "part of the text does not read as English" if len(english) < len(sentences) else None
     return sentences, find_mentions(text, english, question), reason
 
 
@@ -137,7 +136,7 @@ async def _missed(
         if mention.thing.alone and not _is_among(mention.thing, said):
             new.append(mention.thing)
             said |= _forms(mention.thing.name)
-    odds: Sequence[float] = await asyncio.gather(*(judging.log_odds(model, chat, t) for t in new))
+    odds = await asyncio.gather(*(judging.log_odds(model, chat, t) for t in new))
     ranked = sorted(zip(new, odds, strict=True), key=lambda pair: -pair[1])
     return [thing for thing, each in ranked if each >= bar]
 

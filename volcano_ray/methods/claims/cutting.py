@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from volcano_ray.methods.claims.phrases import (
     Phrase,
@@ -76,7 +77,8 @@ def _from_list(words: list[Word], phrases: list[Phrase], target: Phrase) -> list
     start, end = items[0].start, items[-1].end
     before, rest = words[:start], words[end:]
     clause_start, clause_end = clause_at(words, start)
-    is_subject = not _has_verb(words[clause_start:start]) and _has_verb(words[end:clause_end])
+    predicate = list(takewhile(lambda word: word.text != ":", words[end:clause_end]))
+    is_subject = not _has_verb(words[clause_start:start]) and _has_verb(predicate)
     last_separator = words[items[-2].end : items[-1].start]
     lead = before[-1] if before else _COMMA
     if len(items) == 2 and len(last_separator) == 2 and target == items[0]:
@@ -106,7 +108,8 @@ def _from_list(words: list[Word], phrases: list[Phrase], target: Phrase) -> list
         listed += words[item.start : item.end]
     listed[0] = replace(listed[0], before=_space(words[start]) + listed[0].before.lstrip())
 
-    first_is_plural = is_plural(words[kept[0].end - 1])
+    head = next(each.end - 1 for each in noun_phrases(words) if each.nouns == kept[0].nouns)
+    first_is_plural = is_plural(words[head])
     if [word.tag for word in before[-3:]].count("EX0"):
         before = [*before[:-2], *(_agreeing(word, first_is_plural) for word in before[-2:])]
     if len(kept) == 1 and not first_is_plural:
@@ -214,7 +217,8 @@ def _can_end_before(words: list[Word], at: int, is_caption: bool) -> bool:
         # "A focus" needs its "on", and "a scene" can do without its "with".
         return names_object(last.lower) or word.lower in ("with", "in", "near", "from", "where")
     is_place = word.tag == "PRP" or word.lower in _STARTS_PREPOSITION
-    return is_place and words[at - 2].text != "," and bool(_NEEDS_NO_OBJECT.fullmatch(last.lower))
+    says_nothing = words[at - 2].lower in (",", "some", "others")  # "with some parked"
+    return is_place and not says_nothing and bool(_NEEDS_NO_OBJECT.fullmatch(last.lower))
 
 
 def _after_clause(words: list[Word], at: int) -> list[Word]:

@@ -70,6 +70,7 @@ def find_mentions(text: str, sentences: Sequence[Sentence], question: str) -> li
     mentions: list[Mention] = []
     things: dict[str, Thing] = {}  # by name, and by last word for "the truck"
     answered: set[str] = set()
+    presupposed: list[tuple[int, int, list[str]]] = []
     words_before = 0
     for number, sentence in enumerate(sentences):
         words = sentence.words
@@ -83,16 +84,23 @@ def find_mentions(text: str, sentences: Sequence[Sentence], question: str) -> li
             name, head = " ".join(noun.lower for noun in nouns), nouns[-1]
             is_definite = words[phrase.start].lower in _DEFINITE
             keys = [*sorted(singulars(name)), *([f"the {name}"] if is_definite else [])]
-            known = next((things[key] for key in keys if key in things), None)
-            # "The fork may be silver" still takes the fork for granted.
-            is_open = phrase.nouns in unasserted or _is_withdrawn(words, phrase, is_definite)
-            if (is_open and not (known and is_definite)) or answered & singulars(head.lower):
+            if answered & singulars(head.lower):
                 continue
-            thing = known or _thing(words, phrase, words_before)
+            if phrase.nouns in unasserted or _is_withdrawn(words, phrase, is_definite):
+                if is_definite:
+                    presupposed.append((nouns[0].start, head.end, keys))
+                continue
+            thing = _first(things, keys) or _thing(words, phrase, words_before)
             things |= dict.fromkeys((*singulars(name), f"the {head.lower}"), thing)
             mentions.append(Mention(nouns[0].start, head.end, thing))
         words_before += len(words)
-    return mentions
+    # "It seems that the fork is old" counts, if the text is sure of the fork elsewhere.
+    mentions += (Mention(a, b, t) for a, b, keys in presupposed if (t := _first(things, keys)))
+    return sorted(mentions, key=lambda mention: mention.start)
+
+
+def _first(things: dict[str, Thing], keys: list[str]) -> Thing | None:
+    return next((things[key] for key in keys if key in things), None)
 
 
 def _thing(words: Sequence[Word], phrase: Phrase, words_before: int) -> Thing:

@@ -57,7 +57,7 @@ def _corrected(sentences: Sequence[Sentence], false_ends: set[int]) -> Iterator[
         words = [] if gone_item else _with_antecedent(sentence.words, last, last_kept, false_ends)
         last = words or sentence.words
         while false := [at for at, word in enumerate(words) if word.end in false_ends]:
-            words = cut_out(words, false[-1]) or []
+            words = cut_out(words, false[0]) or []
         if not words and not gone_item and sentence.marker.strip("#> \t"):
             gone_item = sentence
         last_kept = words

@@ -145,6 +145,8 @@ def _mended(words: list[str], tags: list[str]) -> list[str]:
             tags[at] = "PUN"
         elif at and words[at - 1].lower() in ("a", "an") and tag[:2] in ("AJ", "VV"):
             tags[at] = "AJ0" if goes_on else "NN1"
+        elif at and words[at - 1].lower() == "the" and tag[:2] == "VV" and following == "PUN":
+            tags[at] = tag if tags[at + 2] == "AJ0" else "NN1"
         elif word.lower() in COLOURS and (goes_on or not at or tags[at - 1] != "AT0"):
             tags[at] = "AJ0"
         elif tag in ("NP0", "UNC") and word.islower():

@@ -40,8 +40,8 @@ _PICTURE = """angle backdrop background blur camera caption close-up closeup com
 _PLACE = """air area back base border bottom center centre city cityscape corner country countryside
     direction distance downtown east edge end exterior front habitat half home horizon indoors
     inside interior landscape left level mid-air midair middle nature neighborhood north outdoors
-    outside place point rear region right scenery setting side site south space spot surface
-    surroundings terrain tip top town vicinity village west wild wilderness world zone"""
+    outside place point quadrant rear region right scenery setting side site south space spot
+    surface surroundings terrain tip top town vicinity village west wild wilderness world zone"""
 _QUALITY = """accent aesthetic age appeal balance beauty build character characteristic charm close
     color colour comfort crunch curve damage dark decor design effect fashion feel finish flavor
     form format glow gradient grain grandeur height hint hue layout length light lighting look make
@@ -61,19 +61,19 @@ _IDEA = """access account answer aspect atmosphere basis boundary breed case cat
     history honor idea impact ingredient interest issue lack league life list manner means method
     midst mode name need note order origin parallel part question reason respect result sale sense
     service setup source species standard story support symbol system term topic total way whole"""
-_ANYTHING = """accessory addition amount array bit body bunch chunk cluster component couple display
-    element entity equipment figure gear group item kind layer line lot mix number object one other
-    others pair patch piece portion range row series set sort structure stuff thing type unit
-    variety"""
+_ANYTHING = """accessory addition amount array being bit body bunch chunk cluster component couple
+    display element entity equipment figure gear group item kind layer line lot mix number object
+    one other others pair patch piece portion range row series set sort structure stuff thing type
+    unit variety"""
 _WRITING = "brand digit font language letter lettering logo marking message numeral text title word"
 # Small models deny these three kinds even where they are in plain sight.
-_BACKDROP = """ceiling cloud dirt field floor foliage grass greenery ground lawn plain sky sun
-    vegetation wall"""
+_BACKDROP = """ceiling cloud dirt field floor flooring foliage grass greenery ground lawn plain sky
+    sun vegetation wall"""
 _CLOTHES = """attire clothes clothing coat jacket jeans jersey outfit pants shirt shorts sleeve
     t-shirt trousers uniform"""
-_BODY = """arm beak beard belly cheek chest chin ear elbow eye face feather feet finger foot fur
-    hair hand head hooves horn joint knee lap leg limb lip mane mouth muscle muzzle neck nose paw
-    shoulder skin snout tail teeth thumb toe tongue torso trunk tusk waist whisker wing wrist"""
+_BODY = """arm beak beard belly cheek chest chin ear elbow eye face feather feet finger flesh foot
+    fur hair hand head hooves horn joint knee lap leg limb lip mane mouth muscle muzzle neck nose
+    paw shoulder skin snout tail teeth thumb toe tongue torso trunk tusk waist whisker wing wrist"""
 _MATERIAL = """aluminum asphalt brick ceramic concrete cotton fabric gold iron leather marble metal
     plastic porcelain rubber silver steel wood wool"""
 
