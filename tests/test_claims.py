@@ -201,6 +201,10 @@ def test_the_corrected_text_reads_as_if_written_so(text, corrected):
     assert checked(text, "fork|dog|woman").text == corrected
 
 
+def test_a_sentence_that_runs_on_and_on_is_replaced_by_its_supported_objects():
+    assert checked("There is " + "a dog, a cup, " * 250, "dog").text == "The image shows a cup."
+
+
 def test_supported_markdown_keeps_every_character():
     text = "# Desk\r\n\r\n1. **Lamp**:  on.\r\n1. _Book_ ([link](http://a.b/dog))\r\n\r\n> A pen.\n"
     result = checked(text, "dog")

@@ -19,6 +19,7 @@ from volcano_ray.methods.claims.tagging import QUOTE, Word
 from volcano_ray.methods.claims.vocabulary import is_measure, names_object, with_article
 
 _COMMA, _AND = Word(",", "PUN", before=""), Word("and", "CJC")
+_LONGEST = 100  # words; a longer sentence is a model repeating itself, and slow to cut
 _FULL_STOP = Word(".", "PUN", before="")
 _SEPARATORS = ([","], ["and"], ["or"], [",", "and"], [",", "or"])
 _BEFORE_LIST = ("with", "including", "as", "like", "of", "by", ":", ",", "also")
@@ -36,7 +37,8 @@ _PLURAL = {one: many for many, one in _SINGULAR.items()}
 
 def cut_out(words: list[Word], noun: int) -> list[Word] | None:
     """The sentence without the object that ends at `noun`. None if no good sentence is left."""
-    if words[0].text == "|":  # a table's row
+    is_table_row = words[0].text == "|"
+    if is_table_row or len(words) > _LONGEST:
         return None
     phrases = _joined(words, noun)
     target = next((each for each in reversed(phrases) if each.start <= noun < each.end), None)

@@ -33,6 +33,7 @@ _LINE = re.compile(
 )
 _ENDS_SENTENCE = re.compile(r"[.!?]$|[.!?][\"'”\u2019]$")
 _LONGEST_WORD = 24  # the tagger's time grows with the square of a word's length
+_LONGEST_SENTENCE = 300  # words; it bounds the work on a text with no full stops
 _LEAST_KNOWN = 0.6  # of an English text's words
 
 
@@ -105,7 +106,7 @@ def is_english(words: Sequence[Word]) -> bool:
 def _split(text: str, start: int, end: int) -> Iterator[list[re.Match[str]]]:
     matches: list[re.Match[str]] = []
     for match in _WORD.finditer(text, start, end):
-        if matches and _ends_sentence(matches[-1], match):
+        if len(matches) == _LONGEST_SENTENCE or (matches and _ends_sentence(matches[-1], match)):
             yield matches
             matches = []
         matches.append(match)
