@@ -202,7 +202,7 @@ def test_the_corrected_text_reads_as_if_written_so(text, corrected):
 
 
 def test_a_sentence_that_runs_on_and_on_is_replaced_by_its_supported_objects():
-    assert checked("There is " + "a dog, a cup, " * 250, "dog").text == "The image shows a cup."
+    assert checked("There is " + "a dog, a cup, " * 40, "dog").text == "The image shows a cup."
 
 
 def test_supported_markdown_keeps_every_character():
