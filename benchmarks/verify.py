@@ -15,6 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from measure import hardware
 from quality import shown
@@ -33,7 +34,7 @@ from volcano_ray.methods.claims import (
     verify_text,
 )
 from volcano_ray.scoring.objects import ObjectFinder
-from volcano_ray.scoring.statistics import Metrics, Totals, Unit, intervals, measure, ratio
+from volcano_ray.scoring.statistics import Metrics, Unit, intervals, measure, ratio
 from volcano_ray.scoring.task import Sources
 from volcano_ray.settings import CPU_MODEL, Mode
 from volcano_ray.tasks.chair import QUESTION, Chair
@@ -93,9 +94,9 @@ class SavedReplies:
         return Completion(text, finish, 0, 0, scores=tuple(scores))
 
 
-def cells(metrics: Metrics, units: Sequence[Unit], shares: bool = True) -> list[str]:
+def cells(metrics: Metrics, units: Sequence[Unit]) -> list[str]:
     values = measure(metrics, (unit.counts for unit in units))
-    ranges = intervals(metrics, units, set(values) - {"length"} if shares else ())
+    ranges = intervals(metrics, units, set(values) - {"length"})
     return [shown(name, value, ranges[name]) for name, value in values.items()]
 
 
@@ -105,17 +106,19 @@ def share(outcomes: Sequence[tuple[Path, bool]]) -> str:
 
 
 def relative(units: Sequence[Unit], baseline: Sequence[Unit]) -> list[str]:
-    """Each metric as a percentage of the baseline's, paired by photo."""
+    """Each metric as a percentage of the baseline's, with photos drawn again in pairs.
 
-    def metrics(totals: Totals) -> dict[str, Any]:
-        return {n: ratio(totals[n], totals[f"base {n}"]) for n in ("with_false", "found", "words")}
+    The product's intervals stay within single photos' figures, which a ratio can exceed.
+    """
+    draws = np.random.default_rng(0).integers(len(units), size=(2000, len(units)))
 
-    paired = [
-        unit._replace(counts={**unit.counts, **{f"base {n}": v for n, v in base.counts.items()}})
-        for unit, base in zip(units, baseline, strict=True)
-    ]
-    chair_s, recall, length = cells(metrics, paired, shares=False)
-    return [chair_s, "", recall, length]
+    def cell(count: str) -> str:
+        ours, theirs = (np.array([u.counts[count] for u in run]) for run in (units, baseline))
+        drawn = ratio(ours[draws].sum(1), theirs[draws].sum(1))
+        ends = np.nanpercentile(drawn, [2.5, 97.5]).tolist()
+        return shown(count, float(ratio(ours.sum(), theirs.sum())), ends)
+
+    return [cell("with_false"), "", cell("found"), cell("words")]
 
 
 class Tables:

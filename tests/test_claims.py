@@ -259,6 +259,12 @@ def test_a_late_object_has_less_support_and_a_listed_one_more():
     assert support(late) < support(early) < support(early, "Cups, forks.")
 
 
+def test_a_model_s_own_opening_is_trusted_more_than_anyone_s():
+    text, unsure = "There is a cup on the table.", Eyes("cup", log_odds=0.5)
+    assert checked(text, unsure, "What is there?", verify_text).text == text
+    assert checked(text, unsure, min_support=0.8).text != text
+
+
 def test_only_a_description_that_lost_an_object_gains_confirmed_ones():
     model = Eyes("fork|dog", inventory="Cups, lamp, dog, lamp, books, cand")
     text, cut = "There is a cup, a dog and a fork.\n\nThe cup is", "There is a cup.\n\nThe cup is"

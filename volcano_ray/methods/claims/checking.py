@@ -52,19 +52,18 @@ async def check_text(
     model: Generator, chat: Conversation, text: str, *, min_support: float = CHECK_MIN_SUPPORT
 ) -> Checked:
     """Removes the objects whose support is under `min_support`. `text` answers `chat`."""
-    return await _check(model, chat, text, min_support, adds=False)
+    return await _check(model, chat, text, min_support, is_own=False)
 
 
 async def verify_text(
     model: Generator, chat: Conversation, text: str, *, min_support: float = VERIFY_MIN_SUPPORT
 ) -> Checked:
-    """As `check_text`, and a description that lost an object gains those that it had missed."""
-    adds = bool(_ASKS_FOR_DESCRIPTION.search(chat.question))
-    return await _check(model, chat, text, min_support, adds=adds)
+    """Checks the model's own answer. A description that loses objects gains some it had missed."""
+    return await _check(model, chat, text, min_support, is_own=True)
 
 
 async def _check(
-    model: Generator, chat: Conversation, text: str, min_support: float, *, adds: bool
+    model: Generator, chat: Conversation, text: str, min_support: float, *, is_own: bool
 ) -> Checked:
     if not chat.images:
         return Checked(text, [], "there is no image")
@@ -73,15 +72,14 @@ async def _check(
         return Checked(text, [], unchecked)
     counts = Counter(mention.thing for mention in mentions)
     try:
-        inventory, *answers = await asyncio.gather(
-            judging.inventory(model, chat), *(judging.log_odds(model, chat, t) for t in counts)
-        )
+        asked = asyncio.gather(*(judging.log_odds(model, chat, thing) for thing in counts))
+        inventory, answers = await asyncio.gather(judging.inventory(model, chat), asked)
     except NoScores as error:
         return Checked(text, [], str(error))
     listed, odds = _forms(inventory), dict(zip(counts, answers, strict=True))
     support = {
         thing: Evidence(
-            odds[thing], _is_among(thing, listed), number == 0, thing.words_before, count
+            odds[thing], _is_among(thing, listed), number == 0, thing.words_before, count, is_own
         ).support
         for number, (thing, count) in enumerate(counts.items())
     }
@@ -99,7 +97,7 @@ async def _check(
     if not unsupported or len(text.split()) <= _SHORT_ANSWER:
         return Checked(text, claims, unchecked)
     added = []
-    if adds:
+    if is_own and _ASKS_FOR_DESCRIPTION.search(chat.question):
         # Models differ in how firmly they say yes, so the text's own objects set the bar.
         usual = median([odds[thing] for thing in odds if thing not in unsupported] or [0])
         missed = await _missed(model, chat, text, inventory, max(_SURE, usual - _MARGIN))

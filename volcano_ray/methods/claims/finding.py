@@ -86,8 +86,9 @@ def find_mentions(text: str, sentences: Sequence[Sentence], question: str) -> li
             keys = [*sorted(singulars(name)), *([f"the {name}"] if is_definite else [])]
             if answered & singulars(head.lower):
                 continue
-            if phrase.nouns in unasserted or _is_withdrawn(words, phrase, is_definite):
-                if is_definite:
+            is_part = words[phrase.start].lower == "its"
+            if is_part or phrase.nouns in unasserted or _is_withdrawn(words, phrase, is_definite):
+                if is_definite or is_part:
                     presupposed.append((nouns[0].start, head.end, keys))
                 continue
             thing = _first(things, keys) or _thing(words, phrase, words_before)
@@ -129,7 +130,6 @@ def _is_object(words: Sequence[Word], phrase: Phrase) -> bool:
         and not (following == "of" and is_measure(head.lower))
         and not is_activity
         and before not in ("made of", "made from")
-        and words[phrase.start].lower != "its"
     )
 
 

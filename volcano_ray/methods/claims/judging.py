@@ -25,16 +25,18 @@ class Evidence(NamedTuple):
     is_first: bool  # the text's first object is usually large, so the model's word counts for more
     words_before: int  # models stray from the image as they go on
     mentions: int
+    is_own: bool  # whether the model wrote the text, whose opening is then seldom wrong
 
     @property
     def support(self) -> float:
-        """A logistic regression, fitted to both SmolVLMs at once."""
+        """A logistic regression, fitted to both SmolVLMs at once but for its last term."""
         logit = (
             1.24
             + (0.87 if self.is_first and self.mentions == 1 else 0.35) * self.log_odds
             + 1.05 * self.is_listed
             - 1.31 * min(self.words_before / 100, 1)
             + 0.81 * math.log(self.mentions)
+            + 1.2 * self.is_own * max(1 - self.words_before / 50, 0)
         )
         return round(1 / (1 + math.exp(-logit)), 4)
 
