@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from volcano_ray.methods.claims.phrases import (
     Phrase,
@@ -14,10 +15,12 @@ from volcano_ray.methods.claims.phrases import (
     noun_phrases,
     starts_clause,
 )
-from volcano_ray.methods.claims.tagging import Word
-from volcano_ray.methods.claims.vocabulary import is_measure, names_object
+from volcano_ray.methods.claims.tagging import QUOTE, Word
+from volcano_ray.methods.claims.vocabulary import is_measure, names_object, with_article
 
 _COMMA, _AND = Word(",", "PUN", before=""), Word("and", "CJC")
+_LONGEST = 100  # words; a longer sentence is a model repeating itself, and slow to cut
+_FULL_STOP = Word(".", "PUN", before="")
 _SEPARATORS = ([","], ["and"], ["or"], [",", "and"], [",", "or"])
 _BEFORE_LIST = ("with", "including", "as", "like", "of", "by", ":", ",", "also")
 _OPENS_MODIFIER = ("DTQ", "PNQ", "CJT", "VVG", "VVN", "VVD")
@@ -34,9 +37,10 @@ _PLURAL = {one: many for many, one in _SINGULAR.items()}
 
 def cut_out(words: list[Word], noun: int) -> list[Word] | None:
     """The sentence without the object that ends at `noun`. None if no good sentence is left."""
-    if words[0].text == "|":  # a table's row
+    is_table_row = words[0].text == "|"
+    if is_table_row or len(words) > _LONGEST:
         return None
-    phrases = _with_measures(words, noun_phrases(words))
+    phrases = _joined(words, noun)
     target = next((each for each in reversed(phrases) if each.start <= noun < each.end), None)
     if target is None:
         return None
@@ -47,33 +51,40 @@ def cut_out(words: list[Word], noun: int) -> list[Word] | None:
     return None
 
 
-def _with_measures(words: Sequence[Word], phrases: list[Phrase]) -> list[Phrase]:
-    """Joins "a pair" to "of shoes", since neither can stay without the other."""
+def _joined(words: Sequence[Word], noun: int) -> list[Phrase]:
+    """The noun phrases, each with its "of". Only an object, as in "a bowl of soup", outlives it."""
     joined: list[Phrase] = []
-    for phrase in phrases:
+    for phrase in noun_phrases(words):
         if joined and joined[-1].start == phrase.start:  # its possessor
             joined.pop()
         if phrase.start > 1 and words[phrase.start - 1].lower == "of":
             head = words[phrase.start - 2]
             if not head.is_noun and head.tag in ("CRD", "DT0", "PNI"):
                 phrase = phrase._replace(start=phrase.start - 2)
-            elif head.is_noun and (is_measure(head.lower) or not names_object(head.lower)):
+            elif head.is_noun and (
+                is_measure(head.lower)
+                or not names_object(head.lower)
+                or not phrase.start <= noun < phrase.end
+            ):
                 phrase = joined.pop()._replace(end=phrase.end)
         joined.append(phrase)
     return joined
 
 
 def _from_list(words: list[Word], phrases: list[Phrase], target: Phrase) -> list[Word] | None:
-    """ "A cup, a fork and a plate" becomes "a cup and a plate"."""
+    """Turns "a cup, a fork and a plate" into "a cup and a plate"."""
     items = _list_around(words, phrases, target)
     if len(items) < 2:
         return None
     start, end = items[0].start, items[-1].end
     before, rest = words[:start], words[end:]
     clause_start, clause_end = clause_at(words, start)
-    is_subject = not _has_verb(words[clause_start:start]) and _has_verb(words[end:clause_end])
+    predicate = list(takewhile(lambda word: word.text != ":", words[end:clause_end]))
+    is_subject = not _has_verb(words[clause_start:start]) and _has_verb(predicate)
     last_separator = words[items[-2].end : items[-1].start]
     lead = before[-1] if before else _COMMA
+    if len(items) == 2 and len(last_separator) == 2 and target == items[0]:
+        return None  # a comma before "and" joins two things that are longer than these
     if lead.lower in ("between", "both", "either") or words[start].lower == "both":
         return None
     if target == items[0] and lead.tag[0] != "V" and lead.lower not in _BEFORE_LIST:
@@ -88,13 +99,19 @@ def _from_list(words: list[Word], phrases: list[Phrase], target: Phrase) -> list
 
     kept = [item for item in items if item != target]
     listed = words[kept[0].start : kept[0].end]
+    if target == items[0]:
+        if listed[0].lower in ("its", "their"):
+            return None
+        if not _count(words[start : target.end], "of"):
+            listed = _with_shared_determiner(words[start], listed)
     for item in kept[1:]:
         separator = last_separator if item == kept[-1] else [_COMMA]
         listed += separator[-1:] if len(kept) == 2 else separator
         listed += words[item.start : item.end]
     listed[0] = replace(listed[0], before=_space(words[start]) + listed[0].before.lstrip())
 
-    first_is_plural = is_plural(words[kept[0].end - 1])
+    head = next(each.end - 1 for each in noun_phrases(words) if each.nouns == kept[0].nouns)
+    first_is_plural = is_plural(words[head])
     if [word.tag for word in before[-3:]].count("EX0"):
         before = [*before[:-2], *(_agreeing(word, first_is_plural) for word in before[-2:])]
     if len(kept) == 1 and not first_is_plural:
@@ -105,13 +122,24 @@ def _from_list(words: list[Word], phrases: list[Phrase], target: Phrase) -> list
     return before + listed + rest
 
 
+def _with_shared_determiner(first: Word, item: list[Word]) -> list[Word]:
+    """What is left of "the cup and plate" is "the plate"."""
+    if first.tag not in ("AT0", "DPS") or item[0].tag[:2] not in ("AJ", "NN"):
+        return item
+    if first.lower not in ("a", "an"):
+        return [first, *item]
+    name = " ".join(word.lower for word in item)
+    article = with_article(name).removesuffix(name).strip()
+    return [Word(article, "AT0"), *item] if article and not is_plural(item[-1]) else item
+
+
 def _list_around(words: list[Word], phrases: list[Phrase], target: Phrase) -> list[Phrase]:
     def are_joined(one: Phrase, other: Phrase) -> bool:
         between = [word.lower for word in words[one.end : other.start]]
         clause = words[clause_at(words, one.start)[0] : one.start]
         if between not in _SEPARATORS or (_has_verb(clause) and starts_clause(words, other.start)):
             return False
-        is_opening = clause and clause[0].tag == "PRP" and not _count(clause, ",")
+        is_opening = _is_fronted(clause) and not _count(clause, ",")
         return not (is_opening and between == [","] and not _has_verb(clause))
 
     def is_last(at: int) -> bool:
@@ -136,7 +164,7 @@ def _from_opening(words: list[Word], phrases: list[Phrase], target: Phrase) -> l
     if verb < target.end:
         return None
     between = words[target.end : verb]
-    if words[0].tag == "PRP" and not clause_start and not _count(words[: target.start], ","):
+    if _is_fronted(words) and not clause_start and not _count(words[: target.start], ","):
         comma = next((at for at in range(target.end, verb) if words[at].text == ","), None)
         if comma and starts_clause(words, comma + 1) and not first_pronoun(words[comma:]):
             return words[comma + 1 :]
@@ -166,7 +194,7 @@ def _to_clause_end(words: list[Word], phrases: list[Phrase], target: Phrase) -> 
 
 
 def _with_first_clause(words: list[Word], _: list[Phrase], target: Phrase) -> list[Word] | None:
-    """ "The fork is silver, and the plate is white" keeps its second half."""
+    """Keeps the second half of "The fork is silver, and the plate is white"."""
     start, end = clause_at(words, target.start)
     rest = words[end + 1 :]
     return rest if not start and starts_clause(rest, 0) and not first_pronoun(rest) else None
@@ -191,7 +219,8 @@ def _can_end_before(words: list[Word], at: int, is_caption: bool) -> bool:
         # "A focus" needs its "on", and "a scene" can do without its "with".
         return names_object(last.lower) or word.lower in ("with", "in", "near", "from", "where")
     is_place = word.tag == "PRP" or word.lower in _STARTS_PREPOSITION
-    return is_place and bool(_NEEDS_NO_OBJECT.fullmatch(last.lower))
+    says_nothing = words[at - 2].lower in (",", "some", "others")  # "with some parked"
+    return is_place and not says_nothing and bool(_NEEDS_NO_OBJECT.fullmatch(last.lower))
 
 
 def _after_clause(words: list[Word], at: int) -> list[Word]:
@@ -201,6 +230,8 @@ def _after_clause(words: list[Word], at: int) -> list[Word]:
         pronoun = first_pronoun(words[end:])
         if not pronoun or pronoun.lower in ("he", "she", "his", "her"):
             return words[end - (words[end - 1].text == ",") :]
+    if words[-1].tag == QUOTE and words[-1].text[-2:-1] == ".":
+        return [_FULL_STOP]
     return words[-1:] if words[-1].text in (".", "!", ":") else []
 
 
@@ -215,6 +246,10 @@ def _with_last_and(kept: list[Word], gone: list[Word], inside: set[int]) -> list
         if at not in inside and kept[at].text == "," and kept[at + 1].tag == item.tag:
             return [*kept[:at], _AND, *kept[at + 1 :]]
     return kept
+
+
+def _is_fronted(words: list[Word]) -> bool:
+    return bool(words) and (words[0].tag == "PRP" or words[0].lower in _STARTS_PREPOSITION)
 
 
 def _has_more_items(rest: list[Word]) -> bool:

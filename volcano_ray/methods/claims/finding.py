@@ -39,6 +39,7 @@ _IDIOMS = _any_of(
     "cherry on top|food for thought|feast for|cup of tea for|fish out of water|sore thumb",
     r"steals? the \S+|a piece of cake(?= (?:to|for) )|couch potato|tip of the iceberg",
 )
+_GIVES_REASON = ("as", "because", "since", "given", "judging", "with")
 _DEFINITE = ("the", "this", "that", "these", "those", "both", "each")
 
 
@@ -69,6 +70,7 @@ def find_mentions(text: str, sentences: Sequence[Sentence], question: str) -> li
     mentions: list[Mention] = []
     things: dict[str, Thing] = {}  # by name, and by last word for "the truck"
     answered: set[str] = set()
+    presupposed: list[tuple[int, int, list[str]]] = []
     words_before = 0
     for number, sentence in enumerate(sentences):
         words = sentence.words
@@ -82,16 +84,24 @@ def find_mentions(text: str, sentences: Sequence[Sentence], question: str) -> li
             name, head = " ".join(noun.lower for noun in nouns), nouns[-1]
             is_definite = words[phrase.start].lower in _DEFINITE
             keys = [*sorted(singulars(name)), *([f"the {name}"] if is_definite else [])]
-            known = next((things[key] for key in keys if key in things), None)
-            # "The fork may be silver" still takes the fork for granted.
-            is_open = phrase.nouns in unasserted or _is_withdrawn(words, phrase, is_definite)
-            if (is_open and not (known and is_definite)) or answered & singulars(head.lower):
+            if answered & singulars(head.lower):
                 continue
-            thing = known or _thing(words, phrase, words_before)
+            is_part = words[phrase.start].lower == "its"
+            if is_part or phrase.nouns in unasserted or _is_withdrawn(words, phrase, is_definite):
+                if is_definite or is_part:
+                    presupposed.append((nouns[0].start, head.end, keys))
+                continue
+            thing = _first(things, keys) or _thing(words, phrase, words_before)
             things |= dict.fromkeys((*singulars(name), f"the {head.lower}"), thing)
             mentions.append(Mention(nouns[0].start, head.end, thing))
         words_before += len(words)
-    return mentions
+    # "It seems that the fork is old" counts, if the text is sure of the fork elsewhere.
+    mentions += (Mention(a, b, t) for a, b, keys in presupposed if (t := _first(things, keys)))
+    return sorted(mentions, key=lambda mention: mention.start)
+
+
+def _first(things: dict[str, Thing], keys: list[str]) -> Thing | None:
+    return next((things[key] for key in keys if key in things), None)
 
 
 def _thing(words: Sequence[Word], phrase: Phrase, words_before: int) -> Thing:
@@ -120,7 +130,6 @@ def _is_object(words: Sequence[Word], phrase: Phrase) -> bool:
         and not (following == "of" and is_measure(head.lower))
         and not is_activity
         and before not in ("made of", "made from")
-        and words[phrase.start].lower != "its"
     )
 
 
@@ -137,8 +146,9 @@ def _unasserted(words: Sequence[Word]) -> Iterator[int]:
                     yield from range(first, last + 1)
                     continue
                 for at in range(last, end):
-                    stops = at > last and (words[at].is_finite_verb or words[at].text == ",")
-                    if stops and pattern is _OPEN_TO_VERB:
+                    stops = words[at].is_finite_verb or words[at].text == ","
+                    is_reason = words[at - 1].text == "," and words[at].lower in _GIVES_REASON
+                    if at > last and (is_reason or (stops and pattern is _OPEN_TO_VERB)):
                         break
                     yield at
 

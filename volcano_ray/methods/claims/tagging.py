@@ -33,6 +33,7 @@ _LINE = re.compile(
 )
 _ENDS_SENTENCE = re.compile(r"[.!?]$|[.!?][\"'”\u2019]$")
 _LONGEST_WORD = 24  # the tagger's time grows with the square of a word's length
+_LONGEST_SENTENCE = 300  # words; it bounds the work on a text with no full stops
 _LEAST_KNOWN = 0.6  # of an English text's words
 
 
@@ -105,7 +106,7 @@ def is_english(words: Sequence[Word]) -> bool:
 def _split(text: str, start: int, end: int) -> Iterator[list[re.Match[str]]]:
     matches: list[re.Match[str]] = []
     for match in _WORD.finditer(text, start, end):
-        if matches and _ends_sentence(matches[-1], match):
+        if len(matches) == _LONGEST_SENTENCE or (matches and _ends_sentence(matches[-1], match)):
             yield matches
             matches = []
         matches.append(match)
@@ -145,13 +146,24 @@ def _mended(words: list[str], tags: list[str]) -> list[str]:
             tags[at] = "PUN"
         elif at and words[at - 1].lower() in ("a", "an") and tag[:2] in ("AJ", "VV"):
             tags[at] = "AJ0" if goes_on else "NN1"
+        elif at and words[at - 1].lower() == "the" and tag[:2] == "VV" and following == "PUN":
+            tags[at] = tag if tags[at + 2] == "AJ0" else "NN1"
         elif word.lower() in COLOURS and (goes_on or not at or tags[at - 1] != "AT0"):
             tags[at] = "AJ0"
         elif tag in ("NP0", "UNC") and word.islower():
             tags[at] = "NN2" if re.search("[^su]s$", word) else "NN1"
         elif tag == "NN2" and word.endswith("er"):
             tags[at] = "NN1"
+        elif tag == "NN2" and following[:2] != "NN" and _follows_one_thing(words[:at], tags):
+            tags[at] = "VVZ"  # "a dog barks"
     return tags[:-2]
+
+
+def _follows_one_thing(words: list[str], tags: list[str]) -> bool:
+    at = len(words) - 1
+    while at > 0 and tags[at] in ("NN1", "AJ0"):
+        at -= 1
+    return at >= 0 and tags[len(words) - 1] == "NN1" and words[at].lower() in ("a", "an")
 
 
 @cache
