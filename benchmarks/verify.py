@@ -7,7 +7,6 @@ import argparse
 import asyncio
 import hashlib
 import json
-import re
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
@@ -21,32 +20,32 @@ from measure import hardware
 from quality import shown
 from swapped_captions import Caption, captions
 
-from volcano_ray import MethodSettings, Replica
-from volcano_ray.chat import Completion, Conversation, Generator, Request, Turn
-from volcano_ray.images import load_image
-from volcano_ray.methods import METHODS
+from volcano_ray import Replica
+from volcano_ray.core.chat import Completion, Conversation, Generator, Request, Sampling, Turn
+from volcano_ray.core.images import load_image
+from volcano_ray.core.settings import CPU_MODEL
+from volcano_ray.core.trace import Claim
+from volcano_ray.eval.scoring.objects import ObjectFinder
+from volcano_ray.eval.scoring.statistics import Metrics, Unit, intervals, measure, ratio
+from volcano_ray.eval.scoring.task import Sources
+from volcano_ray.eval.tasks.chair import QUESTION, Chair
+from volcano_ray.methods import BUILT_IN
 from volcano_ray.methods.claims import (
     CHECK_MIN_SUPPORT,
     VERIFY_MIN_SUPPORT,
     Checked,
-    Claim,
     check_text,
     verify_text,
 )
-from volcano_ray.scoring.objects import ObjectFinder
-from volcano_ray.scoring.statistics import Metrics, Unit, intervals, measure, ratio
-from volcano_ray.scoring.task import Sources
-from volcano_ray.settings import CPU_MODEL, Mode
-from volcano_ray.tasks.chair import QUESTION, Chair
 
 THRESHOLDS = sorted({0.3, 0.7, 0.9, CHECK_MIN_SUPPORT, VERIFY_MIN_SUPPORT})
 _TOKENS, _PHOTOS_AT_ONCE = 200, 24
 _BINS = (0, 0.2, 0.4, 0.6, 0.8, 0.9, 1.01)
 
 
-async def describe(model: Generator, photo: Path, mode: Mode = "direct") -> str:
-    settings = MethodSettings(max_new_tokens=_TOKENS)
-    return (await METHODS[mode](model, _chat(photo, QUESTION), settings)).text
+async def describe(model: Generator, photo: Path, mode: str = "direct") -> str:
+    sampling = Sampling(max_new_tokens=_TOKENS)
+    return (await BUILT_IN[mode].function(model, _chat(photo, QUESTION), sampling)).text
 
 
 async def verify(model: Generator, photo: Path, min_support: float = VERIFY_MIN_SUPPORT) -> Checked:
@@ -143,20 +142,18 @@ class Tables:
         answers = {sample.id: text for sample, text in zip(self._samples, texts, strict=True)}
         return list(self._task.units(self._samples, answers, {}))
 
-    def _described(self, mode: Mode = "direct") -> list[str]:
+    def _described(self, mode: str = "direct") -> list[str]:
         return for_each(self._photos, lambda photo: describe(self._model, photo, mode))
 
     def _verified(self, min_support: float = VERIFY_MIN_SUPPORT) -> list[Checked]:
         return for_each(self._photos, lambda photo: verify(self._model, photo, min_support))
 
-    def _cut_short(self, like: Sequence[Unit], count: str) -> list[Unit]:
-        """`direct`'s captions, all cut at the fewest words that leave as high a count."""
-        words = [re.findall(r"\s*\S+", text) for text in self._described()]
-        for limit in range(1, max(map(len, words)) + 1):
-            units = self._units(["".join(each[:limit]) for each in words])
-            if sum(u.counts[count] for u in units) >= sum(u.counts[count] for u in like):
-                break
-        return units
+    def _cut_short(self, like: Sequence[Unit]) -> list[Unit]:
+        """`direct`'s captions, cut to the recall of `like`."""
+        answers = {s.id: text for s, text in zip(self._samples, self._described(), strict=True)}
+        recall = measure(Chair.metrics, (unit.counts for unit in like))["recall"]
+        cut = self._task.cut_short(self._samples, answers, recall)
+        return list(self._task.units(self._samples, cut, {}))
 
     @cached_property
     def _checked(self) -> list[tuple[Caption, list[Claim]]]:
@@ -179,8 +176,7 @@ class Tables:
         )
         controls = {
             "direct": direct,
-            "direct, cut to verify's recall": self._cut_short(ours, "found"),
-            "direct, cut to verify's length": self._cut_short(ours, "words"),
+            "direct, cut to verify's recall": self._cut_short(ours),
         }
         for name, units in (controls | {"verify": ours}).items():
             yield [name, *cells(Chair.metrics, units)]

@@ -57,7 +57,7 @@ def test_the_demo_stays_on_this_machine(alone, smolvlm, tmp_path):
     out, err = alone.call(*command, PYTHONPATH=str(tmp_path), WATCH_LOG=str(tmp_path / "log"))
     assert set((tmp_path / "log").read_text().splitlines()) == {f"torch at home in {alone.home}"}
     assert {path.name for path in alone.home.iterdir()} <= {"ray", "volcano-ray", ".cache"}
-    assert re.search(r"initial .*critique 1 .*revise 1 .*decide 1 .*stop ", out, re.DOTALL)
+    assert re.search(r"initial .*\[\w+\?\].*\nunsupported +\w", out, re.DOTALL)
     clean, direct, rvd, anchor = map(int, re.findall(r"(\d+)%", re.search("accuracy .*", out)[0]))
     assert min(clean, anchor) >= rvd > direct
     assert len(answers_in(re.search("Run folder: (.*)", err)[1])) == 41

@@ -13,8 +13,8 @@ from volcano_ray.data import built_in
 from volcano_ray.data.questions import Questions
 from volcano_ray.runs.folder import CASES_FILE, RunFolder, json_line
 
-MODE, MAX_NEW_TOKENS = "verify", 96
-PHOTO, QUESTION = "coffee", "Please describe this image in detail."
+MODE, MAX_NEW_TOKENS = "verify", 56
+PHOTO, QUESTION = "motorcycle", "Please describe this image in detail."
 # Each setting's mode, and whether the false history comes first.
 SETTINGS = {"no history": ("direct", False)} | {m: (m, True) for m in ("direct", "rvd", "anchor")}
 

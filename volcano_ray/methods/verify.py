@@ -5,7 +5,13 @@ from typing import Annotated, Any
 from volcano_ray.core.chat import Answer, Conversation, Generator, Sampling
 from volcano_ray.core.options import Option
 from volcano_ray.core.trace import Checks
-from volcano_ray.methods.claims import MIN_SUPPORT, Checked, check_text, verify_text
+from volcano_ray.methods.claims import (
+    CHECK_MIN_SUPPORT,
+    VERIFY_MIN_SUPPORT,
+    Checked,
+    check_text,
+    verify_text,
+)
 
 MinSupport = Annotated[float, Option("A claim with less support than this is removed.", 0, 1)]
 
@@ -16,7 +22,7 @@ async def verify(
     sampling: Sampling,
     initial: Answer[Any],
     *,
-    min_support: MinSupport = MIN_SUPPORT,
+    min_support: MinSupport = VERIFY_MIN_SUPPORT,
 ) -> Answer[Checks]:
     """Asks the model afresh about each object in its answer, and removes the unsupported ones."""
     return _answer(
@@ -29,7 +35,7 @@ async def check(
     chat: Conversation,
     sampling: Sampling,
     *,
-    min_support: MinSupport = MIN_SUPPORT,
+    min_support: MinSupport = CHECK_MIN_SUPPORT,
 ) -> Answer[Checks]:
     """The same for anyone's text, which stands where the question would."""
     text, unasked = chat.question, chat.asking("")

@@ -4,7 +4,6 @@ from volcano_ray.methods.claims.checking import (
     CHECK_MIN_SUPPORT,
     VERIFY_MIN_SUPPORT,
     Checked,
-    Claim,
     check_text,
     verify_text,
 )
@@ -13,7 +12,6 @@ __all__ = [
     "CHECK_MIN_SUPPORT",
     "VERIFY_MIN_SUPPORT",
     "Checked",
-    "Claim",
     "check_text",
     "verify_text",
 ]

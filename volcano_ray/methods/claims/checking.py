@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from statistics import median
-from typing import TypedDict
 
 from volcano_ray.core.chat import Conversation, Generator
 from volcano_ray.core.errors import NoScores
+from volcano_ray.core.trace import Claim
 from volcano_ray.methods.claims import judging
 from volcano_ray.methods.claims.finding import Mention, Thing, find_mentions
 from volcano_ray.methods.claims.judging import Evidence
@@ -28,16 +28,6 @@ _ASKS_FOR_DESCRIPTION = re.compile(
     r"(?i)\b(?:descri\w+|caption)\b.{0,30}\b(?:image|picture|photo\w*|scene|see)\b"
     r"|\bwhat(?: is|'s| do you see| can you see) in th(?:e|is) (?:image|picture|photo)\b"
 )
-
-
-class Claim(TypedDict):
-    """One mention of an object. `start` and `end` are offsets in the text that was checked."""
-
-    text: str
-    start: int
-    end: int
-    support: float
-    supported: bool
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from tests.support.data import chat, photo
 from tests.support.servers import serving_chat
 from volcano_ray import Image, ModelSettings
-from volcano_ray.chat import Completion, Conversation, Turn
-from volcano_ray.errors import SampleError
-from volcano_ray.inputs import built_in
+from volcano_ray.backends.endpoint import Endpoint
+from volcano_ray.core.chat import Completion, Conversation, Turn
+from volcano_ray.core.errors import SampleError
+from volcano_ray.data import built_in
 from volcano_ray.methods.claims import check_text, verify_text
-from volcano_ray.remote import RemoteModel
 
 IMAGE = Image(b"never decoded")
 DESCRIBE = "Please describe this image in detail."
@@ -293,7 +293,7 @@ def test_any_text_gives_true_spans_and_an_answer(text):
 
 def endpoint(respond):
     with serving_chat(respond) as server:
-        model = RemoteModel(ModelSettings(model="m", endpoint=server.url), retries=0)
+        model = Endpoint(ModelSettings(model="m", endpoint=server.url), retries=0)
         return asyncio.run(check_text(model, chat(photo(0), ""), "There is a cup and a fork."))
 
 
