@@ -43,7 +43,7 @@ UNSHARE = ["unshare", "--map-root-user", "--net"]
 
 @pytest.fixture
 def alone():
-    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         yield Head(Path(home), environment(home), None)
 
 

@@ -50,7 +50,7 @@ def photos():
 
 @pytest.fixture(scope="module")
 def alone():
-    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         yield Head(Path(home), environment(home), None)
 
 

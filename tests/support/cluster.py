@@ -102,7 +102,9 @@ class Head:
 
 @contextmanager
 def ray_head(*options, port=None, cwd=ROOT, **more_variables):
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for Ray's socket paths
+    with tempfile.TemporaryDirectory(
+        dir="/tmp", ignore_cleanup_errors=True
+    ) as folder:  # short, for Ray's socket paths
         home, gcs, port = Path(folder), port or free_port(), free_port()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         variables = environment(home) | STAY_LOCAL | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
