@@ -1,5 +1,7 @@
 """CHAIR says how many captions were cut off, wherever it shows its scores."""
 
+import re
+
 import pytest
 from typer.testing import CliRunner
 
@@ -49,7 +51,7 @@ def test_the_report_counts_them_and_shows_no_interval_for_four_photos(sources, t
     printed("report", run)
     with opened((run / "report.html").as_uri()) as page:
         assert "final answers: 2 captions were cut off" in page.inner_text("body")
-        assert " to " not in page.locator("table").first.inner_text()
+        assert not re.search(r"\d to \d", page.locator("table").first.inner_text())
 
 
 def test_with_no_trace_a_caption_that_ends_in_mid_sentence_is_cut(sources, tmp_path):

@@ -61,7 +61,9 @@ class Llava(Family):
                 start=start,
                 labels={"system": "", "user": "USER: ", "assistant": "ASSISTANT: "},
                 endings={"system": [" "], "user": [" "], "assistant": [self.end_id]},
-                default_system=_SYSTEM.format("user"),
+                default_system=_SYSTEM.format(
+                    "human" if settings.template == "llava_v1" else "user"
+                ),
             )
 
     def lay_out(self, image: Image) -> Sequence[Piece]:
