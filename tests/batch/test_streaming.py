@@ -118,8 +118,8 @@ def test_workers_on_a_user_s_head_are_not_nice(head, tmp_path):
 @pytest.mark.slow
 def test_ray_data_s_record_of_blocks_does_not_grow(head):
     script = (
-        "from volcano_ray.runtime import block_statistics, cluster, packed; cluster.connect()\n"
-        "block_statistics._MOST_KEPT = 5\n"
+        "from volcano_ray.runtime import cluster, packed, ray_internals; cluster.connect()\n"
+        "ray_internals._MOST_BLOCK_STATISTICS = 5\n"
         "for forgets in (False, True):\n"
         "    stream = packed.stream_of(lambda: range(50))\n"
         "    forgets and packed.forget_old_blocks(stream)\n"
