@@ -35,6 +35,7 @@ DESCRIPTION = (  # with its question and their markers, about 130 tokens
 )
 _ROUNDS = (1, 2, 1, 2, 1, 1, 3, 1, 1, 2, 1, 3, 1, 1, 2, 1, 1, 3, 2, 1)  # 60, 25 and 15%
 _POPE_IMAGES, _POPE_DISTINCT, _POPE_PER_IMAGE = 500, 5127, 18
+_CHECKS_PER_IMAGE = 10
 
 
 def generate_photos(folder: Path, count: int, seed: int = 0) -> list[str]:
@@ -50,6 +51,12 @@ def generate_photos(folder: Path, count: int, seed: int = 0) -> list[str]:
 def for_photos(workload: str, photos: list[str]) -> list[Question]:
     if workload == "pope-loop":
         return [each for index, photo in enumerate(photos) for each in _like_pope(index, photo)]
+    if workload == "check":
+        return [
+            Question(photo, _is_there(thing))
+            for index, photo in enumerate(photos)
+            for thing in random.Random(index).sample(THINGS, _CHECKS_PER_IMAGE)
+        ]
     if workload == "snowball":
         return [
             Question(photo, _is_there(thing), history=(DESCRIBE, DESCRIPTION.format(thing=thing)))
@@ -70,7 +77,7 @@ def from_files(workload: str, data: str | None, images: str, count: int) -> list
             by_photo[path].append(Question(path, sample.messages[-1].text))
         present = [group for path, group in by_photo.items() if os.path.exists(path)]
         return [question for group in present[:count] for question in group]
-    if data and workload != "snowball":
+    if data and workload in ("open-loop", "single"):
         records = json.loads(Path(data).read_bytes())
         asked = [(Path(images, Path(r["image_src"]).name), r["question"]) for r in records]
         asked = [(path, text) for path, text in asked if path.exists()][:count]

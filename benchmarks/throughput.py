@@ -24,8 +24,8 @@ from volcano_ray.core.settings import ModelSettings
 from volcano_ray.engine.loading import load_engine
 
 PHOTOS = {
-    "cpu": {"pope-loop": 6, "open-loop": 20, "snowball": 20, "single": 1},
-    "cuda": {"pope-loop": 500, "open-loop": 500, "snowball": 5000, "single": 1},
+    "cpu": {"pope-loop": 6, "open-loop": 20, "snowball": 20, "single": 1, "check": 20},
+    "cuda": {"pope-loop": 500, "open-loop": 500, "snowball": 5000, "single": 1, "check": 2000},
 }
 PEERS = ("one-at-a-time", "batched", "vllm")
 BATCH_SIZE = 54
@@ -41,6 +41,7 @@ def parse() -> argparse.Namespace:
     add("--model")
     add("--mode", choices=("rvd", "anchor"), help="for `snowball`; default: rvd")
     add("--dtype", default="auto")
+    add("--quantize", choices=["int8"], help="for the engine alone")
     add("--device", default="auto")
     add("--tiles", action="store_true")
     add("--natural", action="store_true", help="the real methods and real stops, not fixed lengths")
@@ -64,7 +65,9 @@ def parse() -> argparse.Namespace:
 
 def benchmark(arguments: argparse.Namespace, scratch: Path) -> Figures:
     name = arguments.workload
-    chosen = {key: getattr(arguments, key) for key in ("model", "dtype", "device", "tiles")}
+    chosen = {
+        key: getattr(arguments, key) for key in ("model", "dtype", "quantize", "device", "tiles")
+    }
     engine, settings = load_engine(ModelSettings(**chosen))
     device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
     count = arguments.photos or PHOTOS[device.type][name]
@@ -89,7 +92,7 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Figures:
     ours |= measure.arithmetic_limit(family, ours["counters"], device, dtype)
 
     timed: dict[str, tuple[Figures, Timing]] = {}
-    if {"one-at-a-time", "batched"} & set(arguments.peers):
+    if {"one-at-a-time", "batched"} & set(arguments.peers) and name != "check":
         from transformers import AutoModelForImageTextToText
 
         model = AutoModelForImageTextToText.from_pretrained(settings.model, dtype=dtype).to(device)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 import os
 import pickle
 import subprocess
@@ -21,6 +22,8 @@ from workloads import Timing, Workload
 from volcano_ray.core.chat import Completion, Image, Request
 from volcano_ray.core.images import decode
 from volcano_ray.core.settings import ModelSettings
+
+_MOST_LOGPROBS = 5
 
 
 def time_in_child(
@@ -107,6 +110,7 @@ class VllmPeer:
             temperature=0,
             max_tokens=request.sampling.max_new_tokens,
             ignore_eos=request.sampling.ignore_eos,
+            logprobs=_MOST_LOGPROBS if request.continuations else None,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         id = str(next(self._ids))
@@ -118,6 +122,10 @@ class VllmPeer:
         if not result.done():
             self._stepping.result()  # raises what stopped it
         output = result.result().outputs[0]
+        if request.continuations:
+            found = {each.decoded_token: each.logprob for each in output.logprobs[0].values()}
+            scores = tuple(found.get(f" {text}", -math.inf) for text in request.continuations)
+            return Completion("", "stop", 0, 0, scores=scores)
         return Completion(output.text.strip(), output.finish_reason, 0, len(output.token_ids))
 
     async def _step(self) -> None:

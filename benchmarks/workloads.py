@@ -1,4 +1,4 @@
-"""The four workloads, written once over the Generator protocol so that every system does the same.
+"""The workloads, written once over the Generator protocol so that every system does the same.
 
 Stage lengths are fixed with `ignore_eos`, so random weights can stand in for real ones. Each
 stage's prompt holds the text that the earlier stages produced.
@@ -14,7 +14,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from volcano_ray.core.chat import Completion, Conversation, Generator, Image, Request, Turn
+from volcano_ray.core.chat import (
+    Completion,
+    Conversation,
+    Generator,
+    Image,
+    Request,
+    Sampling,
+    Turn,
+)
 from volcano_ray.core.images import load_image
 from volcano_ray.methods import running
 from volcano_ray.methods.settings import MethodSettings
@@ -27,9 +35,11 @@ LENGTHS = {
     "open-loop": _OPEN_LENGTHS,
     "snowball": {"answer": 32},
     "single": _OPEN_LENGTHS,
+    "check": {},  # it generates nothing
 }
 _QUESTIONS_IN_FLIGHT = 1536  # as a batch actor bounds them, so that memory stays flat
 _PROMPTS = StagePrompts()
+_ONE_TOKEN = Sampling(max_new_tokens=1)
 
 
 class Question(NamedTuple):
@@ -67,6 +77,10 @@ class Workload:
 
     async def answer(self, model: Generator, question: Question, image: Image) -> str:
         chat = question.conversation(image)
+        if self.name == "check":
+            scored = Request((chat,), _ONE_TOKEN, stage="check", continuations=("Yes", "No"))
+            yes, no = (await model.generate(scored)).scores
+            return "Yes" if yes > no else "No"
         if self.natural or self.name == "snowball":
             return (await running.answer(model, chat, self._settings)).text
 
@@ -108,7 +122,7 @@ class _Metered:
 
     async def generate(self, asked: Request) -> Completion:
         sampling = asked.sampling
-        if not self.workload.natural:
+        if not (self.workload.natural or asked.continuations):
             length = LENGTHS[self.workload.name][asked.stage]
             sampling = replace(sampling, max_new_tokens=length, ignore_eos=True)
         done = await self.model.generate(replace(asked, sampling=sampling, asked_at=self.asked_at))

@@ -43,6 +43,7 @@ _MODEL_FLAGS: dict[str, tuple[Any, str]] = {
     "model_base": (str, "Base of a LoRA or projector-only checkpoint."),
     "vision_tower": (str, "CLIP model, where the checkpoint names a stale path."),
     "dtype": (settings.Dtype, "Default: the fastest that the hardware has."),
+    "quantize": (settings.Quantization, "Weights in 8 bits: faster, smaller, and not exact."),
     "device": (settings.Device, "Default: a GPU if there is one."),
     "tiles": (bool, "SmolVLM: up to 17 tiles an image in place of one."),
     "template": (settings.Template, "LLaVA's prompt. Default: vicuna_v1."),

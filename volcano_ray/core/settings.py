@@ -12,12 +12,14 @@ from urllib.parse import urlsplit
 from volcano_ray.core.errors import InputError
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Quantization = Literal["int8"]
 Device = Literal["auto", "cpu", "cuda"]
 Template = Literal["vicuna_v1", "llava_v1", "llava_v0"]
 Aspect = Literal["pad", "crop"]
 
 GPU_MODEL = "kaist-ai/volcano-7b"
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_LOCAL_ONLY = "model_base", "vision_tower", "quantize", "tiles", "template", "aspect", "kv_memory"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,7 @@ class ModelSettings:
     model_base: str | None = None
     vision_tower: str | None = None
     dtype: Dtype = "auto"
+    quantize: Quantization | None = None
     device: Device = "auto"
     tiles: bool = False
     template: Template | None = None
@@ -40,6 +43,7 @@ class ModelSettings:
 
     def __post_init__(self) -> None:
         _check_choice("dtype", self.dtype, Dtype)
+        _check_choice("quantize", self.quantize, Quantization)
         _check_choice("device", self.device, Device)
         _check_choice("template", self.template, Template)
         _check_choice("aspect", self.aspect, Aspect)
@@ -70,7 +74,7 @@ class ModelSettings:
             raise InputError("--endpoint must be a URL such as http://localhost:8000/v1")
         if self.model is None:
             raise InputError("--endpoint needs --model, the name that the server knows it by")
-        for name in ("model_base", "vision_tower", "tiles", "template", "aspect", "kv_memory"):
+        for name in _LOCAL_ONLY:
             if getattr(self, name):
                 raise InputError(f"{flag(name)} is for local models and has no use with --endpoint")
 

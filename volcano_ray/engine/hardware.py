@@ -7,7 +7,7 @@ import platform
 import torch
 
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.settings import Device, Dtype
+from volcano_ray.core.settings import Device, Dtype, ModelSettings
 from volcano_ray.engine import cuda_faults
 from volcano_ray.engine.scheduling.scheduler import Limits
 from volcano_ray.models.shape import DecoderShape
@@ -19,8 +19,8 @@ _GPU_POOL_SHARE = 0.92
 _LEAST_POOL_TOKENS = 1024
 _MOST_POOL_TOKENS = 2**21
 
-# Torch's attention holds masks and scores in memory, so it gets smaller steps.
-TORCH_LIMITS = Limits(
+# Also for plain torch on a GPU, whose attention holds masks and scores in memory.
+CPU_LIMITS = Limits(
     step_tokens=1024,
     step_tiles=2,
     sequences=256,
@@ -86,6 +86,12 @@ def can_use_triton(device: torch.device, shape: DecoderShape) -> bool:
     return False
 
 
+def can_use_numba(device: torch.device) -> bool:
+    """Kernels are for x86 from AVX2 on, and for 64-bit Arm."""
+    has = torch.cpu.get_capabilities().get
+    return device.type == "cpu" and bool(has("neon") or all(map(has, ("avx2", "fma3", "f16c"))))
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -103,15 +109,17 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, megabytes * 2**20)
 
 
-def check_fits(
-    model: str, parameters: int, shape: DecoderShape, dtype: torch.dtype, free: int
-) -> None:
-    needed = (parameters + _LEAST_POOL_TOKENS * shape.kv_values_per_token) * dtype.itemsize
+def check_fits(settings: ModelSettings, parameters: int, shape: DecoderShape, free: int) -> None:
+    size = getattr(torch, settings.dtype).itemsize
+    needed = (parameters + _LEAST_POOL_TOKENS * shape.kv_values_per_token) * size
+    if settings.quantize:
+        needed -= shape.layer_parameter_count * (size - 1)
     if needed > free:
+        smaller = "" if settings.quantize else "--quantize int8 or "
         raise InputError(
-            f"{model} needs {needed / GIB:.1f} GB in {str(dtype).removeprefix('torch.')} and "
-            f"{max(free, 0) / GIB:.1f} GB is free. Choose a smaller --model, or fewer "
-            "--replicas if others hold the memory."
+            f"{settings.model} needs {needed / GIB:.1f} GB in {settings.quantize or settings.dtype}"
+            f" and {max(free, 0) / GIB:.1f} GB is free. Choose {smaller}a smaller --model, or "
+            "fewer --replicas if others hold the memory."
         )
 
 

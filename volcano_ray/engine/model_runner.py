@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from volcano_ray.engine.kernels import Replay
 from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.engine.layers.decoder import Decoder
 from volcano_ray.engine.layers.rotary import rotations
 from volcano_ray.engine.layers.sampler import ReadTokens, sample_tokens
 from volcano_ray.engine.layers.tile_cache import TileCache
-from volcano_ray.engine.scheduling.plan import ImageRows, Plan, plan
+from volcano_ray.engine.scheduling.plan import ImageRows, plan
 from volcano_ray.engine.scheduling.scheduler import Counters, Step
 from volcano_ray.models.prompt import Prompt
 
@@ -26,8 +27,7 @@ class ModelRunner:
         self.decoder, self.capacity = decoder, capacity
         self.counters = Counters()
         self.pool = decoder.new_pool(capacity + 1)  # padding rows write to the last slot
-        # Gives the logit rows' states from a CUDA graph, or None for a step that fits none.
-        self.replay: Callable[[Plan, Tensor], Tensor | None] | None = None
+        self.replay: Replay | None = None
         # Features outlive eviction from the pool, and serve a tile in another place.
         self.tiles = TileCache(vision, self.pool, vision_batch)
         self._sampled = torch.empty(0)  # the last step's tokens, on the device

@@ -51,10 +51,13 @@ class DecoderShape:
         )
 
     @property
-    def parameter_count(self) -> int:
+    def layer_parameter_count(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        layer = self.width * (attention + 3 * self.mlp_width + 2)
-        return self.layers * layer + self.width * (2 * self.stored_vocabulary + 1)
+        return self.layers * self.width * (attention + 3 * self.mlp_width + 2)
+
+    @property
+    def parameter_count(self) -> int:
+        return self.layer_parameter_count + self.width * (2 * self.stored_vocabulary + 1)
 
     @property
     def kv_values_per_token(self) -> int:

@@ -11,10 +11,18 @@ Linear = Callable[[Tensor], Tensor]
 # Takes a layer's projections [rows, heads + 2 * kv_heads, head_size] and its part of the pool
 # [slots, 2 * kv_heads, head_size]. Rotates, stores, attends, and gives [rows, heads * head_size].
 Attention = Callable[[Tensor, Tensor], Tensor]
+# Takes a step's embeddings, and gives its logit rows' states, or None for a step too large.
+Replay = Callable[[Plan, Tensor], Tensor | None]
 
 
 class Kernels(Protocol):
+    name: str
+    can_be_recorded: bool  # for a `Replay`
+
     def linear(self, weight: Tensor) -> Linear: ...
+
+    def head(self, weight: Tensor) -> Linear:
+        """The output layer. A fast one gives float32: in 16 bits, logits would often tie."""
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         """Adds `update` to `hidden` in place, and gives the sum's RMS norm."""

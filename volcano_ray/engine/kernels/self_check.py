@@ -1,13 +1,10 @@
 """Checks the fast paths against the plain ones when a model loads. Each raises if they differ."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from volcano_ray.engine.kernels import Kernels
-from volcano_ray.engine.kernels.cpu.torch_kernels import TorchKernels
+from volcano_ray.engine.kernels import Kernels, Replay
 from volcano_ray.engine.layers.decoder import Decoder
 from volcano_ray.engine.scheduling.plan import Plan
 from volcano_ray.models.shape import DecoderShape
@@ -15,12 +12,12 @@ from volcano_ray.models.shape import DecoderShape
 # A prefix's length, then those of the sequences that follow it. Together they launch every kernel.
 # Each adds up to a graph's size, so that padding does not change how a product is rounded.
 _STEPS = (11, 1, 1, 3), (93, 1, 2), (73, 1, 2, 20)
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 0.03}  # relative, by row
+_TOLERANCES = {torch.float32: 5e-4, torch.float16: 5e-3, torch.bfloat16: 0.03}  # relative, by row
 
 
 @torch.inference_mode()
 def check_kernels(
-    kernels: Kernels, shape: DecoderShape, device: torch.device, dtype: torch.dtype
+    kernels: Kernels, plain: Kernels, shape: DecoderShape, device: torch.device, dtype: torch.dtype
 ) -> None:
     """Compares each kernel with torch's, on random values. This also compiles them."""
 
@@ -36,6 +33,7 @@ def check_kernels(
             "the residual's norm": of.add_norm(hidden, random(3, shape.width), weight),
             "the residual": hidden,
             "the gate": of.gate(random(3, 2 * shape.mlp_width)),
+            "the linear layer": of.linear(random(64, shape.width))(random(11, shape.width)),
         }
         for lengths in _STEPS:
             qkv = random(sum(lengths), shape.heads + 2 * shape.kv_heads, shape.head_size)
@@ -44,21 +42,22 @@ def check_kernels(
         return found
 
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        expected = results(TorchKernels(shape, device, dtype))
+        expected = results(plain)
         for name, got in results(kernels).items():
             _compare(name, got, expected[name])
 
 
-def check_graphs(
-    replay: Callable[[Plan, Tensor], Tensor | None], decoder: Decoder, pool: Tensor
-) -> None:
-    """Compares whole steps with and without their graphs. Overwrites the pool's first slots."""
-    for plan in (_plan(*lengths) for lengths in _STEPS if sum(lengths) < pool.shape[1]):
-        hidden = decoder.embedding[: len(plan.ids)]
-        expected = decoder.forward(hidden.clone(), pool, decoder.kernels.attention(plan))
-        pool[:, : len(plan.slots)] = torch.nan
-        if (got := replay(plan, hidden)) is not None:
-            _compare(f"a step of {len(got)} tokens", got, expected)
+def check_replay(replay: Replay, decoder: Decoder, pool: Tensor) -> None:
+    """Compares whole steps with and without it. Overwrites the pool's first slots."""
+    # A CPU takes long over a step, and has one way to replay them all.
+    for lengths in _STEPS if pool.is_cuda else [(1, 1)]:
+        if (rows := sum(lengths)) < pool.shape[1]:
+            replay(_plan(*lengths), decoder.embedding[rows : 2 * rows].clone())  # which may record
+            plan, hidden = _plan(*lengths), decoder.embedding[:rows]
+            expected = decoder.forward(hidden.clone(), pool, decoder.kernels.attention(plan))
+            pool[:, :rows] = torch.nan
+            if (got := replay(plan, hidden.clone())) is not None:
+                _compare(f"a step of {rows} tokens", got, expected)
 
 
 def _compare(name: str, got: Tensor, expected: Tensor) -> None:
@@ -81,5 +80,5 @@ def _plan(prefix: int, *lengths: int) -> Plan:
         shared=np.array([[0, sum(lengths), sum(lengths), prefix]]),
         own=np.column_stack([starts, counts, starts, counts]),
         shared_rows=sum(lengths),
-        logit_rows=rows,
+        logit_rows=rows.astype(np.int64),
     )

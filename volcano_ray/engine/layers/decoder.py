@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from volcano_ray.engine.kernels import Attention, Kernels, Linear
-from volcano_ray.engine.layers.linear import head_linear
 from volcano_ray.engine.layers.rotary import pair_up
 from volcano_ray.models.loading.weights import Weights
 from volcano_ray.models.shape import DecoderShape
@@ -57,7 +56,7 @@ class Decoder:
         self.embedding = head = take("text.embed_tokens", shape.stored_vocabulary, width)
         if weights.has("head.") or not shape.tied_head:
             head = take("head", shape.stored_vocabulary, width)
-        self.head = head_linear(head[: shape.vocabulary])
+        self.head = kernels.head(head[: shape.vocabulary])
         self.layers = [layer(f"text.layers.{index}") for index in range(shape.layers)]
         self.norm = take("text.norm", width)
 

@@ -1,1 +1,1 @@
-"""The decoder's operations in plain torch, tuned for a CPU. They run on any device."""
+"""The model's operations as Numba kernels, compiled for the CPU that they run on."""

@@ -1,164 +1,218 @@
-"""Attention in plain torch. A row's shared prefix and own suffix are computed apart, and merged.
+"""Attention over blocks of rows and keys, by online softmax straight from the pool.
 
-A small step spends much of its time on calls, so buffers and their views are made once a step.
+A row's shared block runs first, and leaves its output and the logarithm of its softmax's total.
+The row's own block goes on from those.
 """
 
-import functools
-from dataclasses import dataclass
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba import types
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
-from volcano_ray.engine.kernels.cpu.padding import Padded, padded_batches
-from volcano_ray.engine.kernels.cpu.softmax import exponentiate, in_range, score
-from volcano_ray.engine.layers.linear import is_onednn_bfloat16
-from volcano_ray.engine.scheduling.plan import Plan
-from volcano_ray.models.shape import DecoderShape
+from volcano_ray.engine.kernels.cpu.launching import Kernel, arguments, compiled, empty
+from volcano_ray.engine.kernels.cpu.products import multiply
+from volcano_ray.engine.kernels.cpu.rowwise import LOG2_E
+from volcano_ray.engine.kernels.cpu.target import ROWS, WIDTH
+from volcano_ray.engine.kernels.cpu.vectors import (
+    Pointer,
+    exp2,
+    lanes,
+    largest_of,
+    maximum,
+    minimum,
+    prefetch,
+    scratch,
+    total_of,
+    view,
+    zeros,
+)
 
-_FEW_QUERIES = 8  # up to here, each reads its values in place faster than they are gathered
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class _Batch:
-    places: Tensor  # of the keys, and then of the values unless those are read in place
-    gathered: Tensor  # [places, head_size]
-    keys: Tensor  # [items, head_size, keys]
-    values: Tensor | tuple[Tensor, Tensor]  # gathered, or each query's places and where they start
-    mask: Tensor | None  # [blocks, 1, queries or 1, keys]
-    scores_by_block: Tensor  # [blocks, KV heads, queries, keys]
-    scores: Tensor  # this and the rest are [items, queries, ...]
-    queries: Tensor
-    sums: Tensor
-    totals: Tensor
-    peaks: Tensor
-
-    def attend(self, stored: Tensor, below_peaks: bool) -> None:
-        if stored.dtype == self.gathered.dtype:
-            torch.index_select(stored, 0, self.places, out=self.gathered)
-        else:
-            self.gathered.copy_(stored.index_select(0, self.places))
-        if self.mask is not None:
-            self.scores_by_block.copy_(self.mask)
-        scores = score(self.queries, self.keys, self.scores, adding=self.mask is not None)
-        if below_peaks:
-            scores -= torch.amax(scores, -1, keepdim=True, out=self.peaks)
-        weights = exponentiate(scores, self.totals)
-        if isinstance(self.values, Tensor):
-            torch.bmm(weights, self.values, out=self.sums)
-        else:
-            self.sums.copy_(_add_up(stored, *self.values, weights.view(-1)).view_as(self.sums))
+_TILES = 8  # of WIDTH queries, in a task: they read each key from the pool once
+_QUERIES = _TILES * WIDTH
+_KEYS = 96  # at a time
+_KEYS_AHEAD = 8  # for which the cache is asked
+_FEW_QUERIES = WIDTH // 2  # up to here, a tile would be mostly padding
+_LOWEST, _HUGE = -1e30, 1e38
 
 
-class TorchAttention:
-    """One step's attention, called for each layer.
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: Tensor
+    pieces: int  # of the largest block
+    is_causal: bool
+    resumed_rows: int  # the leading ones, which go on from an earlier launch
 
-    A `careful` one takes scores of any size: it works in float32 and subtracts each row's peak.
+
+class Attender:
+    """Runs blocks as a `Plan` has them, for heads of one size and dtype."""
+
+    def __init__(self, dtype: torch.dtype, size: int, heads: int, kv_heads: int) -> None:
+        self._heads, self._kv_heads = heads, kv_heads
+        pointers = *[Pointer(dtype, size)] * 3, Pointer("float32"), *[Pointer("int32")] * 2
+        kinds = *pointers, *[types.int64] * 7
+        self._kernels = compiled(_by_query, *kinds), compiled(_by_tiles, *kinds)
+
+    def launches(self, blocks: np.ndarray, is_causal: bool, resumed_rows: int = 0) -> list[Launch]:
+        queries = blocks[:, 1] * (self._heads // self._kv_heads)
+        is_few, found = queries <= _FEW_QUERIES, []
+        for kernel, chosen in zip(self._kernels, (is_few, ~is_few), strict=True):
+            if len(some := indices(blocks[chosen])):
+                pieces = -(-int(queries[chosen].max()) // _QUERIES)
+                found.append(Launch(kernel, some, pieces, is_causal, resumed_rows))
+        return found
+
+    def run(self, launches: list[Launch], queries: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+        """`queries` is [rows, heads or more, size], and `cache` [slots, 2 * kv_heads, size]."""
+        rows, _, size = queries.shape
+        out = empty(rows, self._heads * size, dtype=queries.dtype)
+        logarithms = empty(rows, self._heads, dtype=torch.float32)
+        pointers = [each.data_ptr() for each in (queries, cache, out, logarithms, slots)]
+        sizes = queries.stride(0), cache.stride(0), self._heads, self._kv_heads
+        for kernel, blocks, pieces, *flags in launches:
+            tasks = blocks.shape[0] * self._kv_heads * pieces
+            kernel(tasks, *pointers, blocks.data_ptr(), *sizes, pieces, *flags)
+        return out
+
+
+def indices(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.int32, order="C"))
+
+
+def _by_query(_: int, __: int, frame: Any) -> None:
+    """A task is a block's KV head. A head's values lie along the vectors."""
+    given = arguments(frame)
+    queries, cache, out, logarithms, key_slots, blocks, row_stride, slot_stride = given[:8]
+    heads, kv_heads, _pieces, is_causal, resumed_rows = given[8:]
+    size, group = lanes(queries), heads // kv_heads
+    scores = scratch(logarithms, _KEYS)
+    wide_scores = view(scores, WIDTH)
+    for task in frame:
+        block, kv_head = blocks + task // kv_heads * 4, task % kv_heads
+        first_row, rows, slots, key_count = block[0], block[1], key_slots + block[2], block[3]
+        keys, values = cache + kv_head * size, cache + (kv_heads + kv_head) * size
+        for index in range(rows * group):
+            row, head = first_row + index // group, kv_head * group + index % group
+            seen = key_count - is_causal * (first_row + rows - 1 - row)
+            query = queries[row * row_stride + head * size] * (LOG2_E / math.sqrt(size))
+            own = row * heads + head
+            peak, total, mixed = _LOWEST, 0.0, zeros(out)
+            if row < resumed_rows:
+                peak, total, mixed = logarithms[own], 1.0, out[own * size]
+            for start in range(0, seen, _KEYS):
+                count = min(_KEYS, seen - start)
+                for at in range(0, _KEYS, WIDTH):
+                    wide_scores[at] = _LOWEST
+                for at in range(count):
+                    if index == 0:
+                        ahead = slots[min(start + at + _KEYS_AHEAD, key_count - 1)] * slot_stride
+                        prefetch(keys + ahead)
+                        prefetch(values + ahead)
+                    scores[at] = total_of(query * keys[slots[start + at] * slot_stride])
+                peaks, totals = zeros(wide_scores) + peak, zeros(wide_scores)
+                for at in range(0, count, WIDTH):
+                    peaks = maximum(peaks, wide_scores[at])
+                new_peak = largest_of(peaks)
+                for at in range(0, count, WIDTH):
+                    wide_scores[at] = exp2(wide_scores[at] - new_peak)
+                    totals += wide_scores[at]
+                decay = math.exp((peak - new_peak) / LOG2_E)
+                peak, total, mixed = new_peak, total * decay + total_of(totals), mixed * decay
+                for at in range(count):
+                    mixed += values[slots[start + at] * slot_stride] * scores[at]
+            out[own * size] = mixed * (1 / total)
+            logarithms[own] = peak + math.log(total) * LOG2_E
+
+
+def _by_tiles(_: int, __: int, frame: Any) -> None:
+    """A task is a piece of a block's KV head. Queries lie along the vectors.
+
+    So the softmax needs no sum across a vector, and no key has to be transposed.
     """
+    given = arguments(frame)
+    queries, cache, out, logarithms, key_slots, blocks, row_stride, slot_stride = given[:8]
+    heads, kv_heads, pieces, is_causal, resumed_rows = given[8:]
+    size, group = lanes(queries), heads // kv_heads
+    keys, values = scratch(cache, _KEYS), scratch(cache, _KEYS)
+    # These two are [tiles, size, WIDTH].
+    asked, mixed = view(scratch(out, _QUERIES), WIDTH), view(scratch(out, _QUERIES), WIDTH)
+    peaks, totals, seen = scratch(mixed, _TILES), scratch(mixed, _TILES), scratch(mixed, _TILES)
+    scores, product = scratch(mixed, _KEYS), scratch(mixed, ROWS)
+    for task in frame:
+        block, kv_head = blocks + task // pieces // kv_heads * 4, task // pieces % kv_heads
+        first_row, rows, slots, key_count = block[0], block[1], key_slots + block[2], block[3]
+        first = task % pieces * _QUERIES
+        count, most_seen = min(_QUERIES, rows * group - first), 0
+        padded = (count + WIDTH - 1) // WIDTH * WIDTH
+        for index in range(padded):
+            query = first + min(index, count - 1)
+            row, head = first_row + query // group, kv_head * group + query % group
+            own, lane = row * heads + head, index // WIDTH * WIDTH * size + index % WIDTH
+            most_seen = key_count - is_causal * (first_row + rows - 1 - row)
+            resumes = row < resumed_rows
+            view(seen, 0)[index] = most_seen - 0.5
+            view(peaks, 0)[index] = logarithms[own] if resumes else _LOWEST
+            view(totals, 0)[index] = resumes
+            keys[0] = queries[row * row_stride + head * size] * (LOG2_E / math.sqrt(size))
+            values[0] = out[own * size] if resumes else zeros(out)
+            for at in range(size):
+                view(asked, 0)[lane + at * WIDTH] = view(keys, 0)[at]
+                view(mixed, 0)[lane + at * WIDTH] = view(values, 0)[at]
 
-    def __init__(
-        self,
-        plan: Plan,
-        shape: DecoderShape,
-        rotations: Tensor,
-        stored_as: torch.dtype,
-        careful: bool = False,
-    ) -> None:
-        self._shape, self._device, size = shape, rotations.device, shape.head_size
-        self._is_careful = careful or not rotations.is_cpu  # checking the range would stop a GPU
-        self._careful = functools.cache(
-            lambda: TorchAttention(plan, shape, rotations, stored_as, careful=True)
-        )
-        is_narrow = not careful and is_onednn_bfloat16(self._device, stored_as)
-        self._dtype = stored_as if is_narrow else torch.float32
-        self._reads_in_place = self._dtype == stored_as
-        self._slots = self._indices(plan.slots)
-        self._rotations = rotations[self._indices(plan.positions)][:, None]
-        all_heads = shape.heads + 2 * shape.kv_heads
-        self._wide = rotations.new_empty(len(plan.ids), all_heads, size, dtype=torch.float32)
-        self._narrow = self._wide.to(stored_as)  # `_wide` itself if that is float32
-        turning = self._wide[:, : shape.heads + shape.kv_heads]
-        self._turning = torch.view_as_complex(turning.unflatten(-1, (-1, 2)))
-        self._keys_and_values = self._narrow[:, shape.heads :]
-        self._heads = (self._narrow if self._reads_in_place else self._wide).view(-1, size)
+        for start in range(0, most_seen, _KEYS):
+            stop = min(start + _KEYS, most_seen)
+            for key in range(start, stop):
+                ahead = slots[min(key + _KEYS_AHEAD, key_count - 1)] * slot_stride + kv_head * size
+                prefetch(cache + ahead)
+                prefetch(cache + (ahead + kv_heads * size))
+                stored = cache + (slots[key] * slot_stride + kv_head * size)
+                keys[(key - start) * size] = stored[0]
+                values[(key - start) * size] = stored[kv_heads * size]
+            for tile in range(0, padded, WIDTH):
+                used = min(stop, int(view(seen, 0)[tile + WIDTH - 1]) + 1) - start
+                if used <= 0:
+                    continue
+                for key in range(0, used, ROWS):
+                    some, into = keys + key * size, scores + key * WIDTH
+                    count_here = min(ROWS, used - key)
+                    multiply(
+                        into, view(some, 0), size, 1, asked + tile * size, count_here, size, into, 0
+                    )
+                for key in range(max(int(view(seen, 0)[tile]) + 1 - start, 0), used):
+                    mask = (seen[tile] - (start + key)) * _HUGE
+                    scores[key * WIDTH] = minimum(scores[key * WIDTH], mask)
+                peak = peaks[tile]
+                for at in range(0, used * WIDTH, WIDTH):
+                    peak = maximum(peak, scores[at])
+                decay = exp2(peaks[tile] - peak)
+                total = totals[tile] * decay
+                for at in range(0, used * WIDTH, WIDTH):
+                    scores[at] = exp2(scores[at] - peak)
+                    total += scores[at]
+                peaks[tile], totals[tile] = peak, total
+                for column in range(0, size, ROWS):
+                    count_here, sums = min(ROWS, size - column), mixed + tile * size
+                    multiply(
+                        product,
+                        view(values + column, 0),
+                        1,
+                        size,
+                        scores,
+                        count_here,
+                        used,
+                        scores,
+                        0,
+                    )
+                    for at in range(column * WIDTH, (column + count_here) * WIDTH, WIDTH):
+                        sums[at] = sums[at] * decay + product[at - column * WIDTH]
 
-        padded = list(padded_batches(plan, shape, self._device.type))
-        counts = [each.rows.size for each in padded]
-        new = self._heads.new_empty
-        self._gathered = new(max(2 * each.keys.size for each in padded), size)
-        self._scores = new(max(each.keys.size * each.rows.shape[1] for each in padded))
-        buffers = [new(sum(counts), width) for width in (size, size, 1, 1)]
-        self._queries, self._sums, self._totals, self._peaks = buffers
-        self._batches = list(map(self._batch, padded, *(each.split(counts) for each in buffers)))
-
-        rows, heads, is_real = np.hstack(
-            [np.reshape([each.rows, each.heads, each.is_real], (3, -1)) for each in padded]
-        )
-        self._sources = self._indices(rows * all_heads + heads)
-        # Each head of each row is in the buffers once for its own block, and once for a shared one.
-        places = np.flatnonzero(is_real)
-        owners = (rows * shape.heads + heads)[places]
-        parts = np.bincount(owners)
-        self._places = self._indices(places[owners.argsort(kind="stable")])
-        self._parts, self._starts = self._indices(parts), self._indices(parts.cumsum() - parts)
-
-    def __call__(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        self._wide.copy_(qkv)
-        self._turning.mul_(self._rotations)
-        self._narrow.copy_(self._wide)
-        cache.index_copy_(0, self._slots, self._keys_and_values)
-        torch.index_select(self._heads, 0, self._sources, out=self._queries)
-        stored = cache.view(-1, self._shape.head_size)
-        for batch in self._batches:
-            batch.attend(stored, below_peaks=self._is_careful)
-        shares = self._shares() if self._is_careful else None
-        totals = _add_up(self._totals, self._places, self._starts, shares)
-        if not (self._is_careful or in_range(totals)):
-            return self._careful()(qkv, cache)
-        sums = _add_up(self._sums, self._places, self._starts, shares)
-        return sums.div_(totals).view(qkv.shape[0], -1).to(qkv.dtype)
-
-    def _shares(self) -> Tensor:
-        """The factors that bring a row's two parts below the same peak."""
-        highest = embedding_bag(self._places, self._peaks, self._starts, mode="max")
-        highest = highest.repeat_interleave(self._parts, output_size=len(self._places))
-        return (self._peaks[self._places, 0] - highest).exp2_()
-
-    def _batch(self, padded: Padded, *buffers: Tensor) -> _Batch:
-        (items, count), keys = padded.rows.shape, padded.keys.shape[1]
-        in_place = count <= _FEW_QUERIES and self._reads_in_place
-        places = self._indices(padded.keys if in_place else np.stack([padded.keys, padded.values]))
-        gathered = self._gathered[: len(places)]
-        by_item = gathered.view(-1, items, keys, self._shape.head_size)
-        values: Tensor | tuple[Tensor, Tensor] = by_item[-1]
-        if in_place:
-            starts = np.arange(items * count) * keys
-            values = self._indices(padded.values.repeat(count, 0)), self._indices(starts)
-        mask = None
-        if padded.unseen.any():
-            bias = torch.from_numpy(np.where(padded.unseen, np.float32("-inf"), np.float32(0)))
-            mask = bias.to(self._device, self._dtype)[:, None]
-        scores = self._scores[: items * count * keys].view(items, count, keys)
-        queries, sums, totals, peaks = (each.view(items, count, -1) for each in buffers)
-        return _Batch(
-            places=places,
-            gathered=gathered,
-            keys=by_item[0].mT,
-            values=values,
-            mask=mask,
-            scores_by_block=scores.unflatten(0, (-1, self._shape.kv_heads)),
-            scores=scores,
-            queries=queries,
-            sums=sums,
-            totals=totals,
-            peaks=peaks,
-        )
-
-    def _indices(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.ravel()).to(self._device, torch.int64)
-
-
-def _add_up(table: Tensor, places: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
-    """The weighted sum of the table's rows at each run of places, with no copy of them."""
-    return torch.embedding_bag(table, places, starts, per_sample_weights=weights)[0]
+        for index in range(count):
+            query = first + index
+            own = (first_row + query // group) * heads + kv_head * group + query % group
+            lane, whole = index // WIDTH * WIDTH * size + index % WIDTH, view(totals, 0)[index]
+            for at in range(size):
+                view(values, 0)[at] = view(mixed, 0)[lane + at * WIDTH]
+            out[own * size] = values[0] * (1 / whole)
+            logarithms[own] = view(peaks, 0)[index] + math.log(whole) * LOG2_E

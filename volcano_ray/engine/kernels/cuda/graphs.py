@@ -1,7 +1,7 @@
 """CUDA graphs for small steps, whose time would otherwise go on launching kernels."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -22,9 +22,13 @@ Run = Callable[[], Tensor]
 class StepGraphs:
     """A step is padded to one of `SIZES`, and copied into the buffers that the graphs read."""
 
-    def __init__(self, decoder: Decoder, kernels: TritonKernels, pool: Tensor) -> None:
+    def __init__(self, decoder: Decoder, pool: Tensor) -> None:
         """Records every graph. Overwrites the pool's first slot."""
-        self._decoder, self._kernels, self._pool = decoder, kernels, pool
+        self._decoder, self._kernels, self._pool = (
+            decoder,
+            cast(TritonKernels, decoder.kernels),
+            pool,
+        )
         self._inputs = torch.zeros(_INPUT_INTEGERS, dtype=torch.int32, device=pool.device)
         self._hidden = pool.new_zeros(SIZES[-1], decoder.shape.width)
         # The largest first, so that the others fit in its memory.

@@ -10,17 +10,19 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
-from torch.nn import functional
 
 from volcano_ray.engine.kernels import Attention, Linear
 from volcano_ray.engine.kernels.cuda import triton_programs as programs
+from volcano_ray.engine.kernels.torch_kernels import TorchKernels
 from volcano_ray.engine.kernels.transfer import to_device
-from volcano_ray.engine.layers.rotary import rotations
+from volcano_ray.engine.layers.quantization import to_int8, widened_product
 from volcano_ray.engine.scheduling.plan import Plan
 from volcano_ray.models.shape import DecoderShape
 
 _GATE_BLOCK = 1024
 _ROTARY_HEADS = 16
+_INT8_COLUMNS = 32
+_MOST_INT8_ROWS = 256  # past this, widening the weight for cuBLAS is a small part of the time
 _ALIGNMENT = 4  # int32s. Triton compiles again for a pointer that is not on 16 bytes
 
 
@@ -48,14 +50,17 @@ class Launch(NamedTuple):
     tiling: Tiling
 
 
-class TritonKernels:
-    def __init__(self, shape: DecoderShape, device: torch.device) -> None:
-        self._shape = shape
-        self._rotations = rotations(shape, device)
+class TritonKernels(TorchKernels):
+    name, can_be_recorded = "Triton", True
+
+    def __init__(self, shape: DecoderShape, device: torch.device, quantize: bool = False) -> None:
+        super().__init__(shape, device, quantize)
         self._group = shape.heads // shape.kv_heads
 
     def linear(self, weight: Tensor) -> Linear:
-        return partial(functional.linear, weight=weight)
+        if not self._quantize:
+            return super().linear(weight)
+        return partial(_int8_product, *to_int8(weight))
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         out, width = torch.empty_like(hidden), hidden.shape[1]
@@ -158,6 +163,22 @@ class TritonKernels:
 
     def _most_rows(self, tiling: Tiling) -> int:
         return self._queries(tiling) // self._group
+
+
+def _int8_product(weight: Tensor, scales: Tensor, rows: Tensor) -> Tensor:
+    if len(rows) > _MOST_INT8_ROWS:
+        return widened_product(weight, scales, rows)
+    (width, depth), count = weight.shape, len(rows)
+    out, at_once = rows.new_empty(count, width), 16 if count <= 16 else 64
+    programs.int8_product[(triton.cdiv(count, at_once), triton.cdiv(width, _INT8_COLUMNS))](
+        *(rows, weight, scales, out, count),
+        WIDTH=width,
+        DEPTH=depth,
+        ROWS=at_once,
+        COLUMNS=_INT8_COLUMNS,
+        STEP=256 // rows.itemsize,
+    )
+    return out
 
 
 def pack(arrays: Sequence[np.ndarray]) -> np.ndarray:

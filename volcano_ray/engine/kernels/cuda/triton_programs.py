@@ -46,6 +46,34 @@ def gate(gate_and_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + row * WIDTH + columns, (x * tl.sigmoid(x) * up).to(out.dtype.element_ty), inside)
 
 
+@triton.jit(do_not_specialize=["count"])
+def int8_product(
+    rows,
+    weight,
+    scales,
+    out,
+    count,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """A linear layer that reads its weight in 8 bits, and widens it in registers."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, DEPTH, STEP):
+        across = start + tl.arange(0, STEP)[None, :]
+        down = start + tl.arange(0, STEP)[:, None]
+        left = tl.load(rows + row * DEPTH + across, (row < count) & (across < DEPTH), other=0.0)
+        right = tl.load(weight + column * DEPTH + down, (column < WIDTH) & (down < DEPTH), other=0)
+        sums = tl.dot(left, right.to(left.dtype), sums, input_precision="ieee")
+    sums *= tl.load(scales + column, column < WIDTH, other=0.0)
+    inside = (row < count) & (column < WIDTH)
+    tl.store(out + row * WIDTH + column, sums.to(out.dtype.element_ty), inside)
+
+
 @triton.jit
 def rotate_and_store(
     qkv,

@@ -1,0 +1,169 @@
+"""A linear layer: its weight is packed into panels once, and its rows into tiles at each call."""
+
+import math
+from typing import Any
+
+import torch
+from numba import types
+from torch import Tensor
+from torch.nn import functional
+
+from volcano_ray.engine.kernels.cpu.launching import arguments, compiled, empty
+from volcano_ray.engine.kernels.cpu.products import multiply
+from volcano_ray.engine.kernels.cpu.rowwise import LOG2_E
+from volcano_ray.engine.kernels.cpu.target import ROWS, WIDTH, has
+from volcano_ray.engine.kernels.cpu.vectors import (
+    Pointer,
+    exp2,
+    lanes,
+    largest_of,
+    maximum,
+    scratch,
+    total_of,
+    view,
+    zeros,
+)
+from volcano_ray.engine.kernels.transfer import on_huge_pages
+from volcano_ray.engine.layers.quantization import to_int8
+
+_STEP = 4  # of the depth, in one turn of the innermost loop
+_CACHED_BYTES = 2**17  # of a task's rows, which every panel reads again
+_LEAST_TILES = 4  # of rows in a task, so that a panel is worth its reading
+_TASKS_PER_THREAD = 8  # so that a thread which loses its core holds up little
+_ROUNDING = 2**-24  # float32's own, relative. In 16 bits, only a few tiny weights change
+_LARGEST_INT16, _LARGEST_SUM = 2**15 - 1, 0.9 * 2**31  # the rest is for rounding
+
+
+class PackedLinear:
+    """With `activation` (a, b), its result x becomes x * sigmoid(a * x + b * x ** 3).
+
+    To `quantize` is to keep the weight in 8 bits and to round the rows to 16. In 8 bits, a language
+    model's few huge activations would leave nothing of the others.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        quantize: bool = False,
+        activation: tuple[float, float] = (0, 0),
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        dtype, self._out_dtype = weight.dtype, out_dtype or weight.dtype
+        self._unpadded = weight.shape
+        self._width, self._depth = (-(-size // WIDTH) * WIDTH for size in weight.shape)
+        self._factors = torch.zeros(2, self._width)  # each column's scale and bias
+        scales, biases = self._factors[:, : len(weight)]
+        scales[:], biases[:] = 1, 0 if bias is None else bias
+        self._left, self._longest = torch.float32, 0.0
+        if quantize:
+            weight, scales[:] = to_int8(weight)
+            self._left, self._longest = torch.int16, weight.float().norm(dim=1).max().item() + 1
+        elif dtype == torch.bfloat16 and has("avx512bf16"):
+            self._left = dtype
+        else:
+            weight = _halved_if_exact(weight.float())
+        self._panels = _panels(weight, self._width, self._depth)
+        self._activation = [-LOG2_E * each for each in activation]
+        self._most_tiles = max(
+            _LEAST_TILES, _CACHED_BYTES // (ROWS * self._depth * self._left.itemsize)
+        )
+        tiles, floats = Pointer(self._left, _STEP), Pointer("float32")
+        number, real = types.int64, types.float64
+        self._tile = compiled(_tile, Pointer(dtype, _STEP), tiles, floats, number, real)
+        pointers = tiles, Pointer(weight.dtype), Pointer(self._out_dtype, WIDTH), floats, floats
+        self._product = compiled(_product, *pointers, *[number] * 5, real, real)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        width, depth = self._unpadded
+        rows = (
+            rows.contiguous()
+            if depth == self._depth
+            else functional.pad(rows, (0, self._depth - depth))
+        )
+        count = rows.numel() // self._depth
+        tiles = -(-count // ROWS)
+        left, scales = (
+            empty(tiles, ROWS * self._depth, dtype=self._left),
+            empty(count, dtype=torch.float32),
+        )
+        pointers = rows.data_ptr(), left.data_ptr(), scales.data_ptr()
+        self._tile(count, *pointers, self._depth, self._longest, least=2 * ROWS)
+        out = empty(*rows.shape[:-1], self._width, dtype=self._out_dtype)
+        row_parts = -(-tiles // self._most_tiles) or 1
+        tasks = torch.get_num_threads() * min(tiles, _TASKS_PER_THREAD)
+        column_parts = min(-(-tasks // row_parts), self._width // WIDTH)
+        self._product(
+            row_parts * column_parts,
+            *[each.data_ptr() for each in (left, self._panels, out, scales, self._factors)],
+            *(count, self._depth, self._width, row_parts, column_parts, *self._activation),
+        )
+        return out if width == self._width else out[..., :width].contiguous()
+
+
+def _halved_if_exact(weight: Tensor) -> Tensor:
+    """A checkpoint saved in 16 bits is read in 16 bits. Inputs, products and sums stay float32."""
+    halved = weight.half()
+    is_exact = halved.float().sub_(weight).norm() <= _ROUNDING * weight.norm()
+    return halved if is_exact else weight
+
+
+def _panels(weight: Tensor, width: int, depth: int) -> Tensor:
+    """[width / WIDTH, depth, WIDTH]. In bfloat16 and int8, pairs along the depth stay together."""
+    padded = functional.pad(weight, (0, depth - weight.shape[1], 0, width - len(weight)))
+    units = padded.view(
+        {torch.bfloat16: torch.int32, torch.int8: torch.int16}.get(weight.dtype, weight.dtype)
+    )
+    turned = units.view(width // WIDTH, WIDTH, -1).mT
+    return on_huge_pages(turned.shape, turned.dtype).copy_(turned)
+
+
+def _tile(first: int, last: int, frame: Any) -> None:
+    """Writes rows as [tiles, depth / lanes, ROWS, lanes].
+
+    With `longest`, the greatest length of a row of int8 weights, each row is scaled as far as it
+    can be without a sum of products leaving 32 bits: none exceeds the product of the two lengths.
+    """
+    rows, out, scales, depth, longest = arguments(frame)
+    for row in range(first, last):
+        source, scale = rows + row * depth, 1.0
+        if longest:
+            wide = view(source, WIDTH)
+            squares = peaks = zeros(wide)
+            for at in range(0, depth, WIDTH):
+                squares += wide[at] * wide[at]
+                peaks = maximum(peaks, wide[at] * wide[at])
+            scale = math.sqrt(total_of(squares)) * longest / _LARGEST_SUM
+            least = math.sqrt(largest_of(peaks)) / _LARGEST_INT16 + 1e-30
+            scale = least if least > scale else scale  # max() could drop a NaN
+        scales[row] = scale
+        tile = out + ((row - row % ROWS) * depth + row % ROWS * lanes(out))
+        for at in range(0, depth, lanes(out)):
+            tile[at * ROWS] = source[at] * (1 / scale)
+
+
+def _product(_: int, __: int, frame: Any) -> None:
+    """A task is a part of the tiles times a part of the panels."""
+    given = arguments(frame)
+    left, weights, out, row_scales, factors, rows, depth, width = given[:8]
+    row_parts, parts, linear, cubic = given[8:]
+    sums, step = scratch(out, ROWS), lanes(left)
+    tiles, panels = (rows + ROWS - 1) // ROWS, width // WIDTH
+    for task in frame:
+        row_part, part = task // parts, task % parts
+        first, last = tiles * row_part // row_parts, tiles * (row_part + 1) // row_parts
+        share = WIDTH // (last - first) + (WIDTH % (last - first) > 0)
+        for panel in range(panels * part // parts, panels * (part + 1) // parts):
+            column = panel * WIDTH
+            right, own = weights + column * depth, view(factors + column, WIDTH)
+            for row in range(first * ROWS, last * ROWS, ROWS):
+                # Each tile asks the cache for its share of the next panel.
+                ahead = right + (WIDTH + min((row // ROWS - first) * share, WIDTH - share)) * depth
+                count, tile = min(ROWS, rows - row), left + row * depth
+                multiply(sums, tile, step, step * ROWS, right, count, depth, ahead, share * step)
+                for at in range(count):
+                    x = sums[at * WIDTH] * row_scales[row + at] * own[0] + own[width]
+                    if linear:
+                        x = x / (1 + exp2(x * (linear + cubic * (x * x))))
+                    out[(row + at) * width + column] = x

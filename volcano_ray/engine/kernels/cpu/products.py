@@ -1,0 +1,141 @@
+"""The innermost loop of every matrix product: one tile of sums, held in registers throughout.
+
+All its offsets are constants. With strides in registers it needs a quarter more instructions.
+"""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from volcano_ray.engine.kernels.cpu import vectors
+from volcano_ray.engine.kernels.cpu.target import LANES, ROWS, WIDTH, has
+from volcano_ray.engine.kernels.cpu.vectors import FLOAT, INT16, INT32, INT64, Pointer
+
+_FLOATS, _INTEGERS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+
+
+@vectors.operation
+def multiply(
+    _: Any,
+    out: Pointer,
+    left: Pointer,
+    row_stride: Any,
+    stride: Any,
+    right: Pointer,
+    rows: Any,
+    depth: Any,
+    ahead: Pointer,
+    ahead_stride: Any,
+) -> Any:
+    """Writes `left` [rows, depth] times `right` [depth, WIDTH] to `out`, for up to ROWS rows.
+
+    A step takes `lanes(left)` neighbours from each row, and then moves `left` on by `stride`.
+    Where `left` has 16 bits, `right` is [depth / 2, WIDTH, 2]. Unless `ahead_stride` is a literal
+    0, each step asks the cache for `ahead`, and moves that on.
+    """
+    numbers = types.int64, types.int64
+    signature = types.none(out, left, *numbers, right, *numbers, ahead, ahead_stride)
+    fetches = not isinstance(ahead_stride, types.IntegerLiteral)
+
+    def emit(builder: Any, *values: Any) -> None:
+        operands, done = _Operands(*values), builder.append_basic_block()
+        switch = builder.switch(operands.rows, done)
+        for count in range(1, ROWS + 1):
+            switch.add_case(INT64(count), block := builder.append_basic_block())
+            builder.position_at_end(block)
+            _loop(builder, operands, left, right.dtype, count, fetches)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return vectors.emitted(signature, emit)
+
+
+class _Operands(NamedTuple):
+    out: Any
+    left: Any
+    row_stride: Any
+    stride: Any
+    right: Any
+    rows: Any
+    depth: Any
+    ahead: Any
+    ahead_stride: Any
+
+
+def _loop(builder: Any, of: _Operands, left: Pointer, right: str, rows: int, fetches: bool) -> None:
+    def moved(address: Any, count: Any, by: Any) -> Any:
+        return builder.gep(address, [builder.mul(count, by)])
+
+    step, (kind, neighbours, add_product) = max(left.lanes, 1), _PRODUCTS[left.dtype]
+    # With few rows, each sum would wait for its own last addition, so it is kept in two parts.
+    parts = 2 if 2 * rows <= ROWS and step > neighbours else 1
+    columns = range(0, WIDTH, LANES)
+    sums = {
+        place: [cgutils.alloca_once_value(builder, kind(None)) for _ in range(parts)]
+        for place in product(range(rows), columns)
+    }
+    with cgutils.for_range(builder, builder.udiv(of.depth, INT64(step))) as loop:
+        if fetches:
+            vectors.fetch(builder, moved(of.ahead, loop.index, of.ahead_stride))
+        lefts = moved(of.left, loop.index, of.stride)
+        rights = moved(of.right, loop.index, INT64(step * WIDTH))
+        for turn, at in enumerate(range(0, step, neighbours)):
+            starts = (builder.gep(rights, [INT64(at * WIDTH + c * neighbours)]) for c in columns)
+            loaded = [_register(builder, start, right) for start in starts]
+            for row in range(rows):
+                address = builder.gep(moved(lefts, INT64(row), of.row_stride), [INT64(at)])
+                single = vectors.read(builder, address, FLOAT if neighbours == 1 else INT32)
+                repeated = vectors.splat(builder, single, LANES)
+                for column, vector in zip(columns, loaded, strict=True):
+                    place = sums[row, column][turn % parts]
+                    builder.store(
+                        add_product(builder, repeated, vector, builder.load(place)), place
+                    )
+    for (row, column), places in sums.items():
+        total, *others = (
+            builder.sitofp(each, _FLOATS) if kind == _INTEGERS else each
+            for each in map(builder.load, places)
+        )
+        total = builder.fadd(total, *others) if others else total
+        vectors.write(builder, builder.gep(of.out, [INT64(row * WIDTH + column)]), total)
+
+
+def _register(builder: Any, address: Any, dtype: str) -> Any:
+    """Floats, or pairs of 16 bits."""
+    count = 2 * LANES if dtype in ("int8", "bfloat16") else LANES
+    stored = vectors.read(builder, address, ir.VectorType(vectors.STORED[dtype], count))
+    if dtype == "int8":
+        return builder.sext(stored, vectors.like(stored, INT16))
+    return stored if dtype == "bfloat16" else vectors.widen(builder, stored, dtype)
+
+
+class _BrainFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _add_bfloat16_pairs(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    pairs = (builder.bitcast(each, vectors.like(right, _BrainFloat())) for each in (left, right))
+    return vectors.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
+
+
+def _add_int16_pairs(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    pairs = builder.bitcast(left, right.type), right
+    if has("avx2"):
+        name = "avx512.pmaddw.d.512" if LANES == 16 else "avx2.pmadd.wd"
+        return builder.add(total, vectors.call(builder, f"llvm.x86.{name}", _INTEGERS, *pairs))
+    products = builder.mul(*(builder.sext(each, vectors.like(each, INT32)) for each in pairs))
+    even, odd = (vectors.shuffle(builder, products, [*range(at, 2 * LANES, 2)]) for at in (0, 1))
+    return builder.add(total, builder.add(even, odd))
+
+
+# By the type of `left`: that of the sums, how many neighbours one product takes, and that product.
+_PRODUCTS: dict[str, tuple[ir.VectorType, int, Callable[..., Any]]] = {
+    "float32": (_FLOATS, 1, vectors.multiply_add),
+    "bfloat16": (_FLOATS, 2, _add_bfloat16_pairs),
+    "int16": (_INTEGERS, 2, _add_int16_pairs),
+}
