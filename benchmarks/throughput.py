@@ -110,9 +110,9 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Figures:
         if ours["distinct"] < ours["questions"]:
             parts["vllm, distinct questions only"] = workload.distinct()
         repeated = [*parts.values()] * arguments.repeats
-        timings = vllm_peer.time_in_child(
-            arguments.vllm_python, settings, arguments.vllm_options, warm_up, repeated
-        )
+        options = arguments.vllm_options
+        with vllm_peer.started(arguments.vllm_python, settings, options, warm_up) as time_vllm:
+            timings = list(map(time_vllm, repeated))
         for index, peer in enumerate(parts):
             runs = [
                 (measure.figures(workload, each), each) for each in timings[index :: len(parts)]

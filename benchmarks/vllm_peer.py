@@ -9,10 +9,11 @@ import asyncio
 import itertools
 import math
 import os
-import pickle
 import subprocess
 import sys
-import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
@@ -26,33 +27,38 @@ from volcano_ray.core.settings import ModelSettings
 _MOST_LOGPROBS = 5
 
 
-def time_in_child(
-    python: str,
-    settings: ModelSettings,
-    options: dict[str, Any],
-    warm_up: Workload,
-    timed: list[Workload],
-) -> list[Timing]:
+@contextmanager
+def started(
+    python: str, settings: ModelSettings, options: dict[str, Any], warm_up: Workload
+) -> Iterator[Callable[[Workload], Timing]]:
+    """Gives a function that times a workload from empty caches. Between calls, vLLM sleeps."""
+    threads = os.cpu_count() or 1
     environment = {
+        "OMP_NUM_THREADS": str(threads),  # or vLLM leaves a core unused
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CPU_KVCACHE_SPACE": "4",
-        "VLLM_CPU_OMP_THREADS_BIND": f"0-{(os.cpu_count() or 1) - 1}",
+        "VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}",
         "PYTHONPATH": str(Path(__file__).parents[1]),
     }
     if (openmp := Path(python).parents[1] / "lib" / "libiomp5.so").exists():
         environment["LD_PRELOAD"] = str(openmp)
-    with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder, "exchange")
-        exchange.write_bytes(pickle.dumps((settings, options, warm_up, timed)))
-        subprocess.run(
-            [python, __file__, exchange],
-            env=environment | os.environ,
-            stdout=sys.stderr,
-            check=True,
-        )
-        return pickle.loads(exchange.read_bytes())
+    ours, theirs = Pipe()
+    command, inherited = [python, __file__, str(theirs.fileno())], [theirs.fileno()]
+    child = subprocess.Popen(
+        command, env=environment | os.environ, stdout=sys.stderr, pass_fds=inherited
+    )
+    theirs.close()
+
+    def timed(workload: Workload) -> Timing:
+        ours.send(workload)
+        return ours.recv()
+
+    with child, ours:
+        ours.send((settings, options))
+        timed(warm_up)
+        yield timed
 
 
 class VllmPeer:
@@ -67,7 +73,7 @@ class VllmPeer:
             "limit_mm_per_prompt": {"image": 1},
         }
         if settings.device == "cpu":
-            defaults["block_size"] = 32
+            defaults |= {"block_size": 32, "skip_mm_profiling": True}
         if "SmolVLM" in str(settings.model):
             defaults["mm_processor_kwargs"] = {"do_image_splitting": settings.tiles}
         self._llm = LLM(settings.model, dtype=settings.dtype, **defaults | options)
@@ -137,16 +143,13 @@ class VllmPeer:
                 await asyncio.sleep(0)
 
 
-def _child(exchange: Path) -> None:
-    settings, options, warm_up, timed = pickle.loads(exchange.read_bytes())
-    peer = VllmPeer(settings, options)
-    workloads.run(warm_up, peer)
-    timings = []
-    for workload in timed:
-        peer.clear_caches()
-        timings.append(workloads.run(workload, peer))
-    exchange.write_bytes(pickle.dumps(timings))
+def _serve(parent: Connection) -> None:
+    peer = VllmPeer(*parent.recv())
+    with suppress(EOFError):
+        while workload := parent.recv():
+            peer.clear_caches()
+            parent.send(workloads.run(workload, peer))
 
 
 if __name__ == "__main__":
-    _child(Path(sys.argv[1]))
+    _serve(Connection(int(sys.argv[1])))

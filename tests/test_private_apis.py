@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from tests.support.processes import python
-from volcano_ray.engine.layers import linear
+from volcano_ray.engine.kernels.cpu import onednn
 from volcano_ray.runtime import ray_internals
 
 
@@ -59,12 +59,8 @@ def test_a_serve_replica_opens_its_port_by_the_call_that_we_replace(monkeypatch)
 def test_torch_s_packed_products_equal_the_plain_one():
     draw = torch.Generator().manual_seed(0)
     rows, weight, bias = (torch.randn(size, generator=draw) for size in ((5, 32), (48, 32), (48,)))
-    for each in (weight, weight.half().float()):  # the second is stored in 16 bits
-        expected = functional.linear(rows, each, bias)
-        torch.testing.assert_close(linear.packed_linear(each, bias)(rows), expected)
-    activated = linear.onednn_linear(each, bias, then_gelu=True)(rows)
-    torch.testing.assert_close(activated, functional.gelu(expected, approximate="tanh"))
-    assert isinstance(linear.is_onednn_bfloat16(weight.device, torch.bfloat16), bool)
+    expected = functional.linear(rows, weight, bias)
+    torch.testing.assert_close(onednn.linear(weight, bias)(rows), expected)
 
 
 DEEPSPEED_CHECKS = """

@@ -1,17 +1,17 @@
-"""The CPU's attention against a plain softmax in float64, also with very large scores."""
-
-from types import SimpleNamespace
+"""Both CPU attentions against a plain softmax in float64, also with very large scores."""
 
 import numpy as np
 import pytest
 import torch
 from transformers import CLIPVisionConfig, CLIPVisionModel
 
-from volcano_ray.engine.kernels.cpu.attention import TorchAttention
-from volcano_ray.engine.layers import tower
+from tests.support.kernels import decoder_shape
+from volcano_ray.engine.kernels.cpu import tower
+from volcano_ray.engine.kernels.cpu.numba_kernels import NumbaKernels
+from volcano_ray.engine.kernels.torch_kernels import TorchKernels
 from volcano_ray.engine.scheduling.plan import Plan
 
-SIZE, PREFIX = 32, 1201
+PREFIX = 1201
 # (new rows, own keys): the first four share a prefix, and it and one block are long enough to cut.
 SEQUENCES = [(1, 5), (1, 70), (9, 20), (300, 310), (1, 33), (4, 4)]
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 3e-3, torch.bfloat16: 0.03}
@@ -44,27 +44,31 @@ def step():
     return plan, seen
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("kv_heads", [2, 6])
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float32, 64), (torch.float32, 22), (torch.bfloat16, 16), (torch.float16, 16)],
+)
+@pytest.mark.parametrize("kv_heads", [1, 6])
 @pytest.mark.parametrize("offset", [0, 1, -1])
-def test_a_steps_attention(dtype, kv_heads, offset):
+def test_a_steps_attention(is_plain, dtype, size, kv_heads, offset):
     torch.manual_seed(0)
     plan, seen = step()
-    shape = SimpleNamespace(heads=6, kv_heads=kv_heads, head_size=SIZE)
-    qkv = torch.randn(len(seen), 6 + 2 * kv_heads, SIZE).to(dtype)
-    cache = torch.full((2000, 2 * kv_heads, SIZE), torch.nan, dtype=dtype)
-    cache[plan.key_slots] = torch.randn(len(plan.key_slots), 2 * kv_heads, SIZE).to(dtype)
-    # Moves every score by 140, past what exp() can give in either direction.
+    shape = decoder_shape(6 * size, 16, 6, kv_heads)
+    kernels = TorchKernels(shape, torch.device("cpu")) if is_plain else NumbaKernels(shape, dtype)
+    qkv = torch.randn(len(seen), 6 + 2 * kv_heads, size).to(dtype)
+    cache = torch.full((2000, 2 * kv_heads, size), torch.nan, dtype=dtype)
+    cache[plan.key_slots] = torch.randn(len(plan.key_slots), 2 * kv_heads, size).to(dtype)
+    # Moves every score by 98 or more, past what exp() can give in either direction.
     qkv[:, :6, 0], qkv[:, 6 : 6 + kv_heads, 0], cache[:, :kv_heads, 0] = 28 * offset, 28, 28
-    unturned = torch.ones(1, SIZE // 2, dtype=torch.complex64)
 
-    got = TorchAttention(plan, shape, unturned, dtype)(qkv.clone(), cache)
+    got = kernels.attention(plan)(qkv.clone(), cache)
 
     assert torch.equal(cache[plan.slots], qkv[:, 6:])
     expected = []
     for queries, slots in zip(qkv[:, :6].double(), seen, strict=True):
         k, v = cache[slots].double().repeat_interleave(6 // kv_heads, 1).chunk(2, 1)
-        weights = (torch.einsum("hd,khd->hk", queries, k) / SIZE**0.5).softmax(-1)
+        weights = (torch.einsum("hd,khd->hk", queries, k) / size**0.5).softmax(-1)
         expected.append(torch.einsum("hk,khd->hd", weights, v).flatten())
     torch.testing.assert_close(got.double(), torch.stack(expected), atol=TOLERANCES[dtype], rtol=0)
 

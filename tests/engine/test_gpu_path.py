@@ -1,18 +1,22 @@
 """All of the GPU path that can be checked with no GPU."""
 
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from tests.support.data import chat, photo
 from tests.support.engines import Recorder, complete, fixed, small_engine
+from tests.support.kernels import PeakMemory, decoder_shape
 from tests.support.processes import python
 from volcano_ray.core.chat import Sampling
 from volcano_ray.engine import hardware
-from volcano_ray.engine.kernels.cpu import attention as torch_attention
-from volcano_ray.engine.kernels.cpu.torch_kernels import TorchKernels
+from volcano_ray.engine.kernels import torch_kernels
+from volcano_ray.engine.kernels.self_check import _plan
+from volcano_ray.engine.kernels.torch_kernels import TorchKernels
 from volcano_ray.engine.layers import sampler
+from volcano_ray.engine.layers.decoder import Decoder
 from volcano_ray.engine.scheduling.sequence import Rank, SequenceGroup
 from volcano_ray.methods.anchor import mix
 from volcano_ray.methods.rvd import AdaptiveBlend, FixedBlend
@@ -22,8 +26,15 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for
 
 
 @needs_triton
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-4), ("float16", 0.1)])
-def test_the_triton_kernels_give_the_cpu_path_s_logits(toy_folder, dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "quantize"),
+    [
+        ("float32", 2e-4, ""),
+        ("float16", 0.1, ""),
+        pytest.param("float32", 2e-4, "int8", marks=pytest.mark.slow),
+    ],
+)
+def test_the_triton_kernels_give_plain_torch_s_logits(toy_folder, dtype, tolerance, quantize):
     python(
         "-m",
         "tests.support.triton_checks",
@@ -31,6 +42,7 @@ def test_the_triton_kernels_give_the_cpu_path_s_logits(toy_folder, dtype, tolera
         toy_folder,
         dtype,
         tolerance,
+        quantize,
         TRITON_INTERPRET="1",
     )
 
@@ -48,11 +60,14 @@ def test_the_triton_kernels_compile_and_fit(tmp_path, architecture):
 @pytest.mark.parametrize(
     ("fault", "warning"),
     [
-        ("a crash", "slower kernels. Triton failed: division by zero"),
-        ("a wrong gate", "slower kernels. Triton failed: the gate has a relative error of 0.01"),
-        ("NaN", "slower kernels. Triton failed: attention over"),
-        ("a graph that ignores its input", "no CUDA graphs. They failed: a step of 16 tokens"),
-        ("no memory for graphs", "no CUDA graphs. They failed: division by zero"),
+        ("a crash", "slower kernels. The fast ones failed: division by zero"),
+        (
+            "a wrong gate",
+            "slower kernels. The fast ones failed: the gate has a relative error of 0.01",
+        ),
+        ("NaN", "slower kernels. The fast ones failed: attention over"),
+        ("a graph that ignores its input", "no steps. That failed: a step of 2 tokens"),
+        ("no memory for graphs", "no steps. That failed: division by zero"),
     ],
 )
 def test_a_faulty_fast_path_is_named_once_and_left_out(
@@ -61,8 +76,7 @@ def test_a_faulty_fast_path_is_named_once_and_left_out(
     from volcano_ray.engine.kernels.cuda import graphs, triton_kernels
 
     class Kernels(TorchKernels):
-        def __init__(self, shape, device):
-            super().__init__(shape, device, torch.float32)
+        name, can_be_recorded = "Triton", True
 
         def gate(self, gate_and_up):
             factor = 1 / 0 if fault == "a crash" else 1.01 if fault == "a wrong gate" else 1
@@ -112,7 +126,26 @@ def test_the_attention_of_gpus_with_no_triton(toy_folder, monkeypatch):
         complete(small_engine(toy_folder, 1000), *requests)
         return [request.blend.steps for request in requests]
 
-    expected, refused = logits(), []
-    monkeypatch.setattr(torch_attention, "in_range", refused.append)  # which gives None
+    expected = logits()
+    monkeypatch.setattr(hardware, "can_use_numba", lambda _: False)
+    monkeypatch.setattr(torch_kernels, "_VALUES_AT_ONCE", 100_000)
     torch.testing.assert_close(logits(), expected, atol=1e-4, rtol=0)
-    assert refused
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_the_7b_shape_runs_on_another_device_and_int8_fits_16_gb(quantize):
+    """Meta tensors have sizes and types alone, and refuse to mix with the CPU's."""
+    meta, half = torch.device("meta"), torch.float16
+    shape = decoder_shape(4096, 11008, 32, 32, layers=32, vocabulary=32064)
+    weights = Mock(take=lambda _, *size: torch.empty(size, dtype=half, device=meta))
+    with pytest.MonkeyPatch.context() as patch, PeakMemory() as memory:
+        patch.setattr(
+            torch_kernels, "to_device", lambda values, device: torch.tensor(values, device=device)
+        )
+        decoder = Decoder(shape, weights, TorchKernels(shape, meta, quantize), meta, half)
+        pool, plan = decoder.new_pool(8000), _plan(600, *[100] * 4, *[1] * 24)
+        hidden = torch.empty(len(plan.ids), shape.width, dtype=half, device=meta)
+        states = decoder.forward(hidden, pool, decoder.kernels.attention(plan))
+    assert (states.shape, states.dtype) == (hidden.shape, half)
+    tower, context = 0.7e9, 0.5e9
+    assert (memory.peak + tower + context < 15 * 2**30) == quantize

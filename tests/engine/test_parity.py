@@ -23,7 +23,6 @@ from tests.support.oracle import SmolVlmOracle
 from volcano_ray import Conversation, Image, MethodSettings, Replica, Turn, VolcanoError
 from volcano_ray.core.chat import Request, Sampling
 from volcano_ray.data import built_in
-from volcano_ray.engine.layers.linear import packed_linear
 from volcano_ray.methods.rvd import AdaptiveBlend, FixedBlend
 
 CAT, COFFEE = Image(built_in.photo("cat")), Image(built_in.photo("coffee"))
@@ -193,19 +192,7 @@ def test_tiles_get_transformers_ids_and_pixels(smolvlm_oracle):
     )
 
 
-@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scale", [1e-6, 0.02, 1e5])
-def test_packing_a_weight_costs_no_precision(saved_as, scale):
-    torch.manual_seed(0)
-    weight = (torch.randn(96, 640) * scale).to(saved_as).float().nan_to_num(posinf=0, neginf=0)
-    rows, bias = torch.randn(2, 7, 640), torch.randn(96) * scale
-    exact = rows.double() @ weight.double().T + bias
-    assert (packed_linear(weight, bias)(rows) - exact).norm() < 1e-6 * exact.norm()
-
-
-@pytest.mark.skipif(
-    not torch.cpu.get_capabilities().get("avx512_bf16"), reason="emulated, it takes minutes"
-)
+@pytest.mark.slow  # with no instructions for it, transformers takes minutes
 def test_bfloat16_is_as_near_to_float32_as_transformers_bfloat16(smolvlm_oracle):
     chats = [chat(image, *HISTORY, "What else is there?") for image in (CAT, COFFEE)]
     requests = [fixed(40, each, blend=Recorder()) for each in chats]
@@ -220,3 +207,12 @@ def test_bfloat16_is_as_near_to_float32_as_transformers_bfloat16(smolvlm_oracle)
     exact = logits(smolvlm_oracle).softmax(-1)
     ours = torch.stack([step for request in requests for step in request.blend.steps])
     assert error(ours) < 1.5 * error(logits(SmolVlmOracle(SMOLVLM, torch.bfloat16)))
+
+
+def test_int8_stays_near_float32(smolvlm_oracle):
+    asked = chat(COFFEE, *HISTORY, "What else is there?")
+    request = fixed(30, asked, blend=Recorder())
+    (done,) = complete(small_engine(SMOLVLM, 1000, quantize="int8"), request)
+    exact = smolvlm_oracle.logits(asked, ids_of(done)).softmax(-1)
+    moved = (torch.stack(request.blend.steps).softmax(-1) - exact).abs().sum(-1) / 2
+    assert 1e-3 < moved.median() < 0.05

@@ -19,7 +19,7 @@ from tests.support.engines import Recorder, assert_matches, complete, fixed, ids
 from tests.support.servers import serving_hub
 from volcano_ray import InputError, MethodSettings, ModelSettings, Replica
 from volcano_ray.engine import hardware
-from volcano_ray.engine.kernels.cpu.torch_kernels import TorchKernels
+from volcano_ray.engine.kernels.torch_kernels import TorchKernels
 from volcano_ray.engine.layers.decoder import Decoder
 from volcano_ray.methods.settings import Defaults
 from volcano_ray.models.families import family_of
@@ -367,9 +367,7 @@ def test_every_key_of_the_real_7b_index_is_accounted_for():
     weights = Shapeless("7b", dict.fromkeys(index["weight_map"]))
     assert len(weights.stored) == 686
     family.load_vision(weights, meta, torch.float16)
-    Decoder(
-        family.shape, weights, TorchKernels(family.shape, meta, torch.float16), meta, torch.float16
-    )
+    Decoder(family.shape, weights, TorchKernels(family.shape, meta), meta, torch.float16)
     weights.check_all_taken()
     unused_clip_layer = 12_596_224
     assert sum(each.numel() for each in taken) == family.parameter_count()

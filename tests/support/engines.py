@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,12 +16,14 @@ from volcano_ray.models.loading.checkpoint import open_checkpoint
 TOLERANCE = 1e-3  # on a logit, in float32
 
 
-def small_engine(model, slots, step_tokens=1024, contexts=64, dtype="float32", plans_ahead=False):
-    settings = ModelSettings(model=str(model), dtype=dtype, device="cpu")
+def small_engine(
+    model, slots, step_tokens=1024, contexts=64, dtype="float32", plans_ahead=False, quantize=None
+):
+    settings = ModelSettings(model=str(model), dtype=dtype, device="cpu", quantize=quantize)
     checkpoint = open_checkpoint(settings)
     family = family_of(checkpoint, settings)
     size = slots * family.shape.kv_values_per_token * getattr(torch, dtype).itemsize
-    settings = ModelSettings(model=str(model), dtype=dtype, device="cpu", kv_memory=size)
+    settings = replace(settings, kv_memory=size)
     limits = Limits(
         step_tokens=step_tokens,
         step_tiles=2,

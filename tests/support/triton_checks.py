@@ -11,13 +11,14 @@ import torch
 
 from tests.support.data import chat, photo
 from tests.support.engines import Recorder, fixed, ids_of, small_engine
+from tests.support.kernels import decoder_shape
 from volcano_ray.engine import hardware
 from volcano_ray.engine.kernels.cuda import graphs, triton_kernels, triton_programs
 from volcano_ray.methods.rvd import AdaptiveBlend
 
 
-def interpret(model, dtype, tolerance):
-    """The whole GPU path but for recording graphs, against the CPU path, on a poisoned pool."""
+def interpret(model, dtype, tolerance, quantize=""):
+    """The whole GPU path but for recording graphs, against plain torch, on a poisoned pool."""
     chats = [
         chat(photo(n % 2), "Describe the given image in detail. " * n + "Why?") for n in range(5)
     ]
@@ -27,7 +28,14 @@ def interpret(model, dtype, tolerance):
     )
 
     def run(forced=None):
-        engine = small_engine(model, 2000, step_tokens=150, dtype=dtype, plans_ahead=bool(forced))
+        engine = small_engine(
+            model,
+            2000,
+            step_tokens=150,
+            dtype=dtype,
+            plans_ahead=bool(forced),
+            quantize=quantize or None,
+        )
         with torch.inference_mode():
             engine.core.runner.pool.fill_(torch.nan)
         requests = [
@@ -41,6 +49,7 @@ def interpret(model, dtype, tolerance):
         ids = list(map(ids_of, asyncio.run(together())))
         return engine, ids, torch.stack([step for each in requests for step in each.blend.steps])
 
+    hardware.can_use_numba = lambda _: False
     _, ids, expected = run()
     hardware.can_use_triton = lambda *_: True
     # So that steps take all three paths: split, whole, and with no graph.
@@ -77,15 +86,15 @@ def compile_for(architecture):
         Launch,
         TritonKernels,
     )
-    from volcano_ray.models.shape import DecoderShape
 
     types = {
         torch.bfloat16: "*bf16",
         torch.float16: "*fp16",
         torch.float32: "*fp32",
         torch.int32: "*i32",
+        torch.int8: "*i8",
     }
-    compiled = []
+    scalars, compiled = {float: "fp32", int: "i32"}, []
 
     class Compiling:
         def __init__(self, program):
@@ -95,7 +104,10 @@ def compile_for(architecture):
             return self.compile
 
         def compile(self, *arguments, num_warps=4, num_stages=3, **constants):
-            kinds = [types[each.dtype] if torch.is_tensor(each) else "fp32" for each in arguments]
+            kinds = [
+                types[each.dtype] if torch.is_tensor(each) else scalars[type(each)]
+                for each in arguments
+            ]
             signature = dict(
                 zip(self.program.arg_names, kinds + ["constexpr"] * len(constants), strict=True)
             )
@@ -111,31 +123,29 @@ def compile_for(architecture):
             assert kernel.metadata.shared <= 99 * 1024, "the smallest Ampere GPU has 99 KiB"
             compiled.append(kernel)
 
-    for name in ("add_norm", "gate", "rotate_and_store", "attend", "merge"):
+    for name in ("add_norm", "gate", "rotate_and_store", "attend", "merge", "int8_product"):
         setattr(triton_programs, name, Compiling(getattr(triton_programs, name)))
-    rest = {"layers": 1, "context": 8, "stored_vocabulary": 1, "vocabulary": 1, "tied_head": False}
     for dtype, width, mlp, heads, kv_heads in (
         (torch.bfloat16, 4096, 11008, 32, 32),
         (torch.float16, 576, 1536, 9, 3),
         (torch.float32, 4096, 11008, 32, 32),
     ):
-        sizes = {"width": width, "mlp_width": mlp, "heads": heads, "kv_heads": kv_heads}
-        shape = DecoderShape(
-            **sizes, head_size=width // heads, norm_epsilon=1e-5, rope_base=1e4, **rest
-        )
+        shape = decoder_shape(width, mlp, heads, kv_heads)
         kernels, integers = (
-            TritonKernels(shape, torch.device("cpu")),
+            TritonKernels(shape, torch.device("cpu"), quantize=True),
             torch.zeros(1, dtype=torch.int32),
         )
         hidden = torch.zeros(1, width, dtype=dtype)
         kernels.add_norm(hidden, None, hidden)
         kernels.add_norm(hidden, hidden, hidden)
         kernels.gate(torch.zeros(1, 2 * mlp, dtype=dtype))
+        for rows in (1, 100):
+            kernels.linear(torch.ones(64, mlp, dtype=dtype))(torch.zeros(rows, mlp, dtype=dtype))
         qkv = torch.zeros(1, heads + 2 * kv_heads, shape.head_size, dtype=dtype)
         for tilings in ((*SHARED, *OWN), (SPLIT,)):
             launches = [Launch(integers, tiling) for tiling in tilings]
             kernels.attention_over(integers, integers, integers, launches)(qkv, qkv)
-    assert len(compiled) == 33
+    assert len(compiled) == 39
     assert any("wgmma" in kernel.asm["ptx"] for kernel in compiled) == (architecture == "90")
 
 

@@ -67,6 +67,8 @@ def _load(
         torch.set_num_threads(settings.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    else:
+        hardware.keep_freed_memory()
     shape, dtype, quantize = family.shape, getattr(torch, settings.dtype), bool(settings.quantize)
     choose = partial(_checked_kernels, shape, device, dtype, quantize)
     with ThreadPoolExecutor(1, "compiler") as beside:
@@ -77,8 +79,6 @@ def _load(
         decoder = Decoder(shape, weights, kernels, device, dtype)
     decoder.kernels = kernels = compiling.result() if compiling else kernels
     weights.check_all_taken()
-    if device.type == "cpu":
-        hardware.keep_freed_memory()
     if kernels.name == "Numba":
         from volcano_ray.engine.kernels.cpu import tower
 

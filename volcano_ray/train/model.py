@@ -10,9 +10,8 @@ from torch.nn import functional
 from transformers import AutoModel
 from transformers.initialization import no_init_weights
 
-from volcano_ray.engine.hardware import VISION_BATCH
+from volcano_ray.engine.hardware import VISION_BATCH, can_use_numba
 from volcano_ray.engine.layers.tile_cache import TileCache
-from volcano_ray.engine.layers.tower import speed_up
 from volcano_ray.models.families.base import Family, Vision
 from volcano_ray.models.loading.weights import Weights
 from volcano_ray.train.packing import Pack
@@ -23,8 +22,11 @@ class FrozenTower:
     """The vision tower. Each worker has all of it, outside ZeRO, and runs it only for images."""
 
     def __init__(self, vision: Vision) -> None:
-        speed_up(vision.vision)
         self._like = next(vision.vision.parameters())
+        if can_use_numba(self._like.device):
+            from volcano_ray.engine.kernels.cpu.tower import speed_up
+
+            speed_up(vision.vision)
         self._width = vision.projector[0].in_features
         self._tiles = TileCache(vision.patches, self._like, VISION_BATCH[self._like.device.type])
 

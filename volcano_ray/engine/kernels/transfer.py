@@ -1,7 +1,6 @@
 """Copies to and from a device. Torch's plain copies would wait for all of a GPU's queued work."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,14 +16,6 @@ def to_device(values: ArrayLike, device: torch.device) -> Tensor:
     pinned = torch.empty_like(tensor, pin_memory=True)
     pinned.numpy()[:] = tensor.numpy()  # torch's own copy would wake its threads
     return pinned.to(device, non_blocking=True)
-
-
-def on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Memory for a CPU to stream through. NumPy asks Linux for huge pages, and torch does not."""
-    size = math.prod(shape) * dtype.itemsize
-    room = np.empty(size + 64, np.uint8)
-    start = -room.ctypes.data % 64
-    return torch.from_numpy(room[start : start + size]).view(dtype).view(shape)
 
 
 def to_list_later(tensor: Tensor) -> Callable[[], list[Any]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from volcano_ray.engine.kernels import Attention, Kernels, Linear
+from volcano_ray.engine.kernels import Attention, Kernels, Linear, huge_pages
 from volcano_ray.engine.layers.rotary import pair_up
 from volcano_ray.models.loading.weights import Weights
 from volcano_ray.models.shape import DecoderShape
@@ -63,7 +63,8 @@ class Decoder:
     def new_pool(self, slots: int) -> Tensor:
         """[layers, slots, keys then values by head, head_size]. Never read before written."""
         shape = self.shape
-        return self.embedding.new_empty(shape.layers, slots, 2 * shape.kv_heads, shape.head_size)
+        size, like = (shape.layers, slots, 2 * shape.kv_heads, shape.head_size), self.embedding
+        return huge_pages.empty(size, like.dtype) if like.is_cpu else like.new_empty(size)
 
     def forward(
         self, hidden: Tensor, pool: Tensor, attend: Attention, wanted: Tensor | None = None

@@ -13,7 +13,7 @@ from numba import types
 from torch import Tensor
 
 from volcano_ray.engine.kernels.cpu.launching import Kernel, arguments, compiled, empty
-from volcano_ray.engine.kernels.cpu.products import multiply
+from volcano_ray.engine.kernels.cpu.products import STEP, multiply
 from volcano_ray.engine.kernels.cpu.rowwise import LOG2_E
 from volcano_ray.engine.kernels.cpu.target import ROWS, WIDTH
 from volcano_ray.engine.kernels.cpu.vectors import (
@@ -35,6 +35,7 @@ _QUERIES = _TILES * WIDTH
 _KEYS = 96  # at a time
 _KEYS_AHEAD = 8  # for which the cache is asked
 _FEW_QUERIES = WIDTH // 2  # up to here, a tile would be mostly padding
+_BY_WIDTH = WIDTH, STEP * WIDTH  # the strides of plain rows
 _LOWEST, _HUGE = -1e30, 1e38
 
 
@@ -135,21 +136,27 @@ def _by_tiles(_: int, __: int, frame: Any) -> None:
     queries, cache, out, logarithms, key_slots, blocks, row_stride, slot_stride = given[:8]
     heads, kv_heads, pieces, is_causal, resumed_rows = given[8:]
     size, group = lanes(queries), heads // kv_heads
+    depth = (size + STEP - 1) // STEP * STEP
     keys, values = scratch(cache, _KEYS), scratch(cache, _KEYS)
-    # These two are [tiles, size, WIDTH].
+    # These two are [tiles, depth, WIDTH].
     asked, mixed = view(scratch(out, _QUERIES), WIDTH), view(scratch(out, _QUERIES), WIDTH)
     peaks, totals, seen = scratch(mixed, _TILES), scratch(mixed, _TILES), scratch(mixed, _TILES)
     scores, product = scratch(mixed, _KEYS), scratch(mixed, ROWS)
+    for at in range(size, depth):
+        for key in range(_KEYS):
+            view(keys, 0)[key * depth + at] = 0
+        for tile in range(0, _QUERIES, WIDTH):
+            asked[tile * depth + at * WIDTH] = 0
     for task in frame:
         block, kv_head = blocks + task // pieces // kv_heads * 4, task // pieces % kv_heads
         first_row, rows, slots, key_count = block[0], block[1], key_slots + block[2], block[3]
         first = task % pieces * _QUERIES
         count, most_seen = min(_QUERIES, rows * group - first), 0
         padded = (count + WIDTH - 1) // WIDTH * WIDTH
-        for index in range(padded):
+        for index in range(padded):  # a query goes down its lane
             query = first + min(index, count - 1)
             row, head = first_row + query // group, kv_head * group + query % group
-            own, lane = row * heads + head, index // WIDTH * WIDTH * size + index % WIDTH
+            own, lane = row * heads + head, index // WIDTH * WIDTH * depth + index % WIDTH
             most_seen = key_count - is_causal * (first_row + rows - 1 - row)
             resumes = row < resumed_rows
             view(seen, 0)[index] = most_seen - 0.5
@@ -162,24 +169,23 @@ def _by_tiles(_: int, __: int, frame: Any) -> None:
                 view(mixed, 0)[lane + at * WIDTH] = view(values, 0)[at]
 
         for start in range(0, most_seen, _KEYS):
-            stop = min(start + _KEYS, most_seen)
-            for key in range(start, stop):
-                ahead = slots[min(key + _KEYS_AHEAD, key_count - 1)] * slot_stride + kv_head * size
-                prefetch(cache + ahead)
-                prefetch(cache + (ahead + kv_heads * size))
-                stored = cache + (slots[key] * slot_stride + kv_head * size)
-                keys[(key - start) * size] = stored[0]
-                values[(key - start) * size] = stored[kv_heads * size]
+            # Padding repeats the last key, so that no unwritten slot is read.
+            for key in range(min(_KEYS, (most_seen - start + STEP - 1) // STEP * STEP)):
+                ahead = slots[min(start + key + _KEYS_AHEAD, most_seen - 1)] * slot_stride
+                prefetch(cache + (ahead + kv_head * size))
+                prefetch(cache + (ahead + (kv_heads + kv_head) * size))
+                stored = cache + slots[min(start + key, most_seen - 1)] * slot_stride
+                keys[key * depth] = stored[kv_head * size]
+                values[key * size] = stored[(kv_heads + kv_head) * size]
             for tile in range(0, padded, WIDTH):
-                used = min(stop, int(view(seen, 0)[tile + WIDTH - 1]) + 1) - start
+                last_seen = int(view(seen, 0)[tile + WIDTH - 1])
+                used = min(_KEYS, (last_seen - start + STEP) // STEP * STEP)
                 if used <= 0:
                     continue
                 for key in range(0, used, ROWS):
-                    some, into = keys + key * size, scores + key * WIDTH
-                    count_here = min(ROWS, used - key)
-                    multiply(
-                        into, view(some, 0), size, 1, asked + tile * size, count_here, size, into, 0
-                    )
+                    some, against = min(ROWS, used - key), asked + tile * depth
+                    into, these = scores + key * WIDTH, keys + key * depth
+                    multiply(into, these, (1, STEP, depth), against, _BY_WIDTH, some, depth)
                 for key in range(max(int(view(seen, 0)[tile]) + 1 - start, 0), used):
                     mask = (seen[tile] - (start + key)) * _HUGE
                     scores[key * WIDTH] = minimum(scores[key * WIDTH], mask)
@@ -192,26 +198,17 @@ def _by_tiles(_: int, __: int, frame: Any) -> None:
                     scores[at] = exp2(scores[at] - peak)
                     total += scores[at]
                 peaks[tile], totals[tile] = peak, total
+                sums = mixed + tile * depth
                 for column in range(0, size, ROWS):
-                    count_here, sums = min(ROWS, size - column), mixed + tile * size
-                    multiply(
-                        product,
-                        view(values + column, 0),
-                        1,
-                        size,
-                        scores,
-                        count_here,
-                        used,
-                        scores,
-                        0,
-                    )
-                    for at in range(column * WIDTH, (column + count_here) * WIDTH, WIDTH):
+                    some, these = min(ROWS, size - column), values + column
+                    multiply(product, these, (size, STEP * size, 1), scores, _BY_WIDTH, some, used)
+                    for at in range(column * WIDTH, (column + some) * WIDTH, WIDTH):
                         sums[at] = sums[at] * decay + product[at - column * WIDTH]
 
         for index in range(count):
             query = first + index
             own = (first_row + query // group) * heads + kv_head * group + query % group
-            lane, whole = index // WIDTH * WIDTH * size + index % WIDTH, view(totals, 0)[index]
+            lane, whole = index // WIDTH * WIDTH * depth + index % WIDTH, view(totals, 0)[index]
             for at in range(size):
                 view(values, 0)[at] = view(mixed, 0)[lane + at * WIDTH]
             out[own * size] = values[0] * (1 / whole)

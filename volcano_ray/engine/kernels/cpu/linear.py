@@ -8,8 +8,9 @@ from numba import types
 from torch import Tensor
 from torch.nn import functional
 
+from volcano_ray.engine.kernels import huge_pages
 from volcano_ray.engine.kernels.cpu.launching import arguments, compiled, empty
-from volcano_ray.engine.kernels.cpu.products import multiply
+from volcano_ray.engine.kernels.cpu.products import STEP, multiply
 from volcano_ray.engine.kernels.cpu.rowwise import LOG2_E
 from volcano_ray.engine.kernels.cpu.target import ROWS, WIDTH, has
 from volcano_ray.engine.kernels.cpu.vectors import (
@@ -23,10 +24,9 @@ from volcano_ray.engine.kernels.cpu.vectors import (
     view,
     zeros,
 )
-from volcano_ray.engine.kernels.transfer import on_huge_pages
 from volcano_ray.engine.layers.quantization import to_int8
 
-_STEP = 4  # of the depth, in one turn of the innermost loop
+_PAIRS = {torch.bfloat16: torch.int32, torch.int8: torch.int16}
 _CACHED_BYTES = 2**17  # of a task's rows, which every panel reads again
 _LEAST_TILES = 4  # of rows in a task, so that a panel is worth its reading
 _TASKS_PER_THREAD = 8  # so that a thread which loses its core holds up little
@@ -69,10 +69,16 @@ class PackedLinear:
         self._most_tiles = max(
             _LEAST_TILES, _CACHED_BYTES // (ROWS * self._depth * self._left.itemsize)
         )
-        tiles, floats = Pointer(self._left, _STEP), Pointer("float32")
+        tiles, floats = Pointer(self._left, STEP), Pointer("float32")
         number, real = types.int64, types.float64
-        self._tile = compiled(_tile, Pointer(dtype, _STEP), tiles, floats, number, real)
-        pointers = tiles, Pointer(weight.dtype), Pointer(self._out_dtype, WIDTH), floats, floats
+        self._tile = compiled(_tile, Pointer(dtype, STEP), tiles, floats, number, real)
+        pointers = (
+            tiles,
+            Pointer(weight.dtype, 4 // self._left.itemsize),
+            Pointer(self._out_dtype, WIDTH),
+            floats,
+            floats,
+        )
         self._product = compiled(_product, *pointers, *[number] * 5, real, real)
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -110,17 +116,18 @@ def _halved_if_exact(weight: Tensor) -> Tensor:
 
 
 def _panels(weight: Tensor, width: int, depth: int) -> Tensor:
-    """[width / WIDTH, depth, WIDTH]. In bfloat16 and int8, pairs along the depth stay together."""
+    """[turns of a step, width / WIDTH, depth / STEP, WIDTH], in pairs for bfloat16 and int8.
+
+    So a panel is read as several streams, which the CPU fetches faster than one.
+    """
     padded = functional.pad(weight, (0, depth - weight.shape[1], 0, width - len(weight)))
-    units = padded.view(
-        {torch.bfloat16: torch.int32, torch.int8: torch.int16}.get(weight.dtype, weight.dtype)
-    )
-    turned = units.view(width // WIDTH, WIDTH, -1).mT
-    return on_huge_pages(turned.shape, turned.dtype).copy_(turned)
+    units = padded.view(_PAIRS.get(weight.dtype, weight.dtype))
+    turned = units.view(width // WIDTH, WIDTH, depth // STEP, -1).permute(3, 0, 2, 1)
+    return huge_pages.empty(turned.shape, turned.dtype).copy_(turned)
 
 
 def _tile(first: int, last: int, frame: Any) -> None:
-    """Writes rows as [tiles, depth / lanes, ROWS, lanes].
+    """Writes rows as [tiles, depth / STEP, ROWS, STEP].
 
     With `longest`, the greatest length of a row of int8 weights, each row is scaled as far as it
     can be without a sum of products leaving 32 bits: none exceeds the product of the two lengths.
@@ -138,8 +145,8 @@ def _tile(first: int, last: int, frame: Any) -> None:
             least = math.sqrt(largest_of(peaks)) / _LARGEST_INT16 + 1e-30
             scale = least if least > scale else scale  # max() could drop a NaN
         scales[row] = scale
-        tile = out + ((row - row % ROWS) * depth + row % ROWS * lanes(out))
-        for at in range(0, depth, lanes(out)):
+        tile = out + ((row - row % ROWS) * depth + row % ROWS * STEP)
+        for at in range(0, depth, STEP):
             tile[at * ROWS] = source[at] * (1 / scale)
 
 
@@ -148,20 +155,18 @@ def _product(_: int, __: int, frame: Any) -> None:
     given = arguments(frame)
     left, weights, out, row_scales, factors, rows, depth, width = given[:8]
     row_parts, parts, linear, cubic = given[8:]
-    sums, step = scratch(out, ROWS), lanes(left)
+    sums, unit = scratch(out, ROWS), lanes(weights)
     tiles, panels = (rows + ROWS - 1) // ROWS, width // WIDTH
     for task in frame:
         row_part, part = task // parts, task % parts
         first, last = tiles * row_part // row_parts, tiles * (row_part + 1) // row_parts
-        share = WIDTH // (last - first) + (WIDTH % (last - first) > 0)
         for panel in range(panels * part // parts, panels * (part + 1) // parts):
             column = panel * WIDTH
-            right, own = weights + column * depth, view(factors + column, WIDTH)
+            right, own = weights + column * depth * unit // STEP, view(factors + column, WIDTH)
             for row in range(first * ROWS, last * ROWS, ROWS):
-                # Each tile asks the cache for its share of the next panel.
-                ahead = right + (WIDTH + min((row // ROWS - first) * share, WIDTH - share)) * depth
                 count, tile = min(ROWS, rows - row), left + row * depth
-                multiply(sums, tile, step, step * ROWS, right, count, depth, ahead, share * step)
+                strides = (unit, STEP * ROWS, STEP), (width * depth * unit // STEP, WIDTH * unit)
+                multiply(sums, tile, strides[0], right, strides[1], count, depth)
                 for at in range(count):
                     x = sums[at * WIDTH] * row_scales[row + at] * own[0] + own[width]
                     if linear:

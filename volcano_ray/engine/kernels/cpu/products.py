@@ -4,6 +4,7 @@ All its offsets are constants. With strides in registers it needs a quarter more
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from volcano_ray.engine.kernels.cpu import vectors
 from volcano_ray.engine.kernels.cpu.target import LANES, ROWS, WIDTH, has
 from volcano_ray.engine.kernels.cpu.vectors import FLOAT, INT16, INT32, INT64, Pointer
 
+STEP = 4
+_AHEAD = 384  # values or pairs
 _FLOATS, _INTEGERS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
 
 
@@ -23,23 +26,20 @@ def multiply(
     _: Any,
     out: Pointer,
     left: Pointer,
-    row_stride: Any,
-    stride: Any,
+    left_strides: Any,
     right: Pointer,
+    right_strides: Any,
     rows: Any,
     depth: Any,
-    ahead: Pointer,
-    ahead_stride: Any,
 ) -> Any:
     """Writes `left` [rows, depth] times `right` [depth, WIDTH] to `out`, for up to ROWS rows.
 
-    A step takes `lanes(left)` neighbours from each row, and then moves `left` on by `stride`.
-    Where `left` has 16 bits, `right` is [depth / 2, WIDTH, 2]. Unless `ahead_stride` is a literal
-    0, each step asks the cache for `ahead`, and moves that on.
+    The depth is taken in steps of STEP. Each operand has a stride within a step and one between
+    steps, and `left` then has one between rows. Where `left` has 16 bits, neighbours along the
+    depth go in pairs, and `right` has WIDTH pairs side by side.
     """
-    numbers = types.int64, types.int64
-    signature = types.none(out, left, *numbers, right, *numbers, ahead, ahead_stride)
-    fetches = not isinstance(ahead_stride, types.IntegerLiteral)
+    number, strides = types.int64, partial(types.UniTuple, types.int64)
+    signature = types.none(out, left, strides(3), right, strides(2), number, number)
 
     def emit(builder: Any, *values: Any) -> None:
         operands, done = _Operands(*values), builder.append_basic_block()
@@ -47,7 +47,7 @@ def multiply(
         for count in range(1, ROWS + 1):
             switch.add_case(INT64(count), block := builder.append_basic_block())
             builder.position_at_end(block)
-            _loop(builder, operands, left, right.dtype, count, fetches)
+            _loop(builder, operands, left.dtype, right.dtype, count)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -57,37 +57,36 @@ def multiply(
 class _Operands(NamedTuple):
     out: Any
     left: Any
-    row_stride: Any
-    stride: Any
+    left_strides: Any
     right: Any
+    right_strides: Any
     rows: Any
     depth: Any
-    ahead: Any
-    ahead_stride: Any
 
 
-def _loop(builder: Any, of: _Operands, left: Pointer, right: str, rows: int, fetches: bool) -> None:
-    def moved(address: Any, count: Any, by: Any) -> Any:
-        return builder.gep(address, [builder.mul(count, by)])
+def _loop(builder: Any, of: _Operands, left: str, right: str, rows: int) -> None:
+    def moved(address: Any, strides: Any, *counts: Any) -> Any:
+        for count, stride in zip(counts, cgutils.unpack_tuple(builder, strides), strict=True):
+            address = builder.gep(address, [builder.mul(count, stride)])
+        return address
 
-    step, (kind, neighbours, add_product) = max(left.lanes, 1), _PRODUCTS[left.dtype]
+    kind, neighbours, add_product = _PRODUCTS[left]
     # With few rows, each sum would wait for its own last addition, so it is kept in two parts.
-    parts = 2 if 2 * rows <= ROWS and step > neighbours else 1
+    parts = 2 if 2 * rows <= ROWS else 1
     columns = range(0, WIDTH, LANES)
     sums = {
         place: [cgutils.alloca_once_value(builder, kind(None)) for _ in range(parts)]
         for place in product(range(rows), columns)
     }
-    with cgutils.for_range(builder, builder.udiv(of.depth, INT64(step))) as loop:
-        if fetches:
-            vectors.fetch(builder, moved(of.ahead, loop.index, of.ahead_stride))
-        lefts = moved(of.left, loop.index, of.stride)
-        rights = moved(of.right, loop.index, INT64(step * WIDTH))
-        for turn, at in enumerate(range(0, step, neighbours)):
-            starts = (builder.gep(rights, [INT64(at * WIDTH + c * neighbours)]) for c in columns)
+    with cgutils.for_range(builder, builder.udiv(of.depth, INT64(STEP))) as step:
+        for turn in range(STEP // neighbours):
+            rights = moved(of.right, of.right_strides, INT64(turn), step.index)
+            if rows < ROWS and right != "float32":  # so few rows would wait for their weights
+                vectors.fetch(builder, builder.gep(rights, [INT64(_AHEAD * neighbours)]))
+            starts = (builder.gep(rights, [INT64(column * neighbours)]) for column in columns)
             loaded = [_register(builder, start, right) for start in starts]
             for row in range(rows):
-                address = builder.gep(moved(lefts, INT64(row), of.row_stride), [INT64(at)])
+                address = moved(of.left, of.left_strides, INT64(turn), step.index, INT64(row))
                 single = vectors.read(builder, address, FLOAT if neighbours == 1 else INT32)
                 repeated = vectors.splat(builder, single, LANES)
                 for column, vector in zip(columns, loaded, strict=True):

@@ -246,10 +246,10 @@ def view(_: Any, pointer: Pointer, width: types.IntegerLiteral) -> Any:
 
 @operation
 def scratch(_: Any, model: Pointer, count: types.IntegerLiteral) -> Any:
-    """Room on the stack for `count` float32 vectors with the lanes of `model`."""
+    """Room on the stack for `count` float32 vectors with the lanes of `model`, or 3 more."""
 
     def emit(builder: Any, *_: Any) -> Any:
-        room = cgutils.alloca_once(builder, FLOAT, count.literal_value * max(model.lanes, 1))
+        room = cgutils.alloca_once(builder, FLOAT, count.literal_value * (model.lanes + 3))
         room.align = CACHE_LINE
         return room
 
