@@ -128,8 +128,9 @@ class _Metered:
         done = await self.model.generate(replace(asked, sampling=sampling, asked_at=self.asked_at))
         if sampling.ignore_eos and done.new_tokens != sampling.max_new_tokens:
             raise AssertionError(f"{done.new_tokens} tokens, and not {sampling.max_new_tokens}")
-        self.timing.new_tokens += done.new_tokens
-        self.timing.distinct_tokens[hash((asked.contexts, sampling))] = done.new_tokens
+        count = 1 if asked.continuations else done.new_tokens  # scoring takes one token's step
+        self.timing.new_tokens += count
+        self.timing.distinct_tokens[hash((asked.contexts, sampling))] = count
         return done
 
 

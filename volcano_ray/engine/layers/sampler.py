@@ -149,7 +149,10 @@ def _draw(logits: Tensor, groups: list[SequenceGroup]) -> Tensor:
     temperature, top_p, drawn = to_device(settings, logits.device).float().T[:, :, None]
     probabilities = (logits / temperature).softmax(-1)
     if any(group.sampling.top_p < 1 for group in groups):
-        descending = probabilities.sort(descending=True).values
+        if probabilities.is_cpu:  # NumPy's sort is vectorised too
+            descending = torch.from_numpy(np.sort(probabilities.numpy())).flip(-1)
+        else:
+            descending = probabilities.sort(descending=True).values
         before = descending.cumsum(-1) - descending
         last_kept = ((before < top_p) | (top_p >= 1)).sum(-1, keepdim=True).clamp(min=1) - 1
         probabilities = probabilities.where(probabilities >= descending.gather(1, last_kept), 0)
