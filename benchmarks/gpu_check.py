@@ -59,6 +59,7 @@ _SIZES = {
     "snowball": (5000, 1.0),
 }
 _PROBE_PHOTOS = 24
+_INT8_ERROR = 0.1
 
 
 def random_model(shape: str, settings: ModelSettings) -> Any:
@@ -131,7 +132,8 @@ def check_logits(shape: str, settings: ModelSettings, scratch: Path) -> Figures:
         for token, logits in zip(picked, recorded[index], strict=True)
     )
     is_freed = engine.load()["kv_tokens_in_use"] == 0
-    passed = error <= max(1e-4, 2 * their_error) and picks_hold and is_freed
+    allowed = max(_INT8_ERROR if settings.quantize else 1e-4, 2 * their_error)
+    passed = error <= allowed and picks_hold and is_freed
     return {
         "passed": passed,
         "error": error,
@@ -308,6 +310,8 @@ def main() -> int:
                 for dtype in ("float32", "bfloat16", "float16"):
                     check = check_logits(shape, replace(settings, dtype=dtype), Path(folder))
                     results["checks"][f"{shape} {dtype}"] = check
+            in_int8 = replace(settings, quantize="int8")
+            results["checks"]["int8"] = check_logits(shapes[-1], in_int8, Path(folder))
             if device.type == "cuda":
                 with patch.object(hardware, "can_use_triton", return_value=False):
                     check = check_logits("small", settings, Path(folder))

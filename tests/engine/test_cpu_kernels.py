@@ -72,8 +72,11 @@ def test_the_norm_and_the_gate(width, mlp_width):
     torch.testing.assert_close(kernels.gate(both), exact, rtol=2e-6, atol=1e-9, equal_nan=True)
 
 
-def test_small_steps_are_replayed_with_no_python_and_the_same_logits(toy_folder, monkeypatch):
-    engine, launched = small_engine(toy_folder, 1000), []
+@pytest.mark.parametrize(("dtype", "quantize"), [("float32", None), ("bfloat16", "int8")])
+def test_small_steps_are_replayed_with_no_python_and_the_same_logits(
+    toy_folder, monkeypatch, dtype, quantize
+):
+    engine, launched = small_engine(toy_folder, 1000, dtype=dtype, quantize=quantize), []
     call = launching.Kernel.__call__
     monkeypatch.setattr(
         launching.Kernel, "__call__", lambda *a, **k: launched.append(call(*a, **k))

@@ -61,6 +61,16 @@ def test_each_row_is_asked_once_wherever_the_run_is_stopped(file, out, seed):
     assert_whole(out)
 
 
+def test_a_run_never_mixes_int8_with_exact_weights():
+    exact, int8 = (
+        identity.identify("run", replace(MODEL, endpoint=None, revision="1", quantize=each), {})
+        for each in (None, "int8")
+    )
+    assert identity.differences(exact, int8) == ["--quantize was None and is now 'int8'"]
+    assert identity.differences(int8, exact) == ["--quantize was 'int8' and is now None"]
+    assert identity.run_location(None, exact) != identity.run_location(None, int8)
+
+
 def test_failed_rows_come_last_and_their_latest_error_stands(file, out):
     (image := file.with_name("1.png")).unlink()
     first = echo_rows(out, file, blocks=4)

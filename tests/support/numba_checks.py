@@ -33,9 +33,21 @@ def compile_for(triple, cpu, *instructions):
 def run_with_tile(*sizes):
     """LLVM fits any vector to this CPU, so all the indexing runs as it would on another."""
     target.LANES, target.ROWS, target.WIDTH = map(int, sizes)
-    target.has = lambda _: False  # so that int8 takes the path of Arm
+    target.has = "avx512bf16".__eq__  # and with no AVX2, int8 takes the path of Arm
+    from volcano_ray.engine.kernels.cpu import products, vectors
+
+    def add_pairs(builder, left, right, total):
+        """What the instruction that this CPU may lack is documented to do."""
+        pairs = builder.bitcast(left, right.type), right
+        both = builder.fmul(*(vectors.widen(builder, each, "bfloat16") for each in pairs))
+        for half in (1, 0):
+            lanes = [*range(half, 2 * target.LANES, 2)]
+            total = builder.fadd(total, vectors.shuffle(builder, both, lanes))
+        return total
+
+    products._PRODUCTS["bfloat16"] = *products._PRODUCTS["bfloat16"][:2], add_pairs
     tests = "tests/engine/test_cpu_kernels.py", "tests/engine/test_attention.py"
-    sys.exit(pytest.main([*tests, "-q", "-k", "linear or (steps_attention and dtype0)"]))
+    sys.exit(pytest.main([*tests, "-q", "-k", "not True and not later_process"]))
 
 
 if __name__ == "__main__":

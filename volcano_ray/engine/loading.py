@@ -53,10 +53,9 @@ def build_engine(
     # All torch work is on one thread, loading too: a second OpenMP team would slow the first.
     thread = ThreadPoolExecutor(1, "engine")
     runner = thread.submit(_load, family, weights, settings, device).result()
-    usual = (
-        hardware.TRITON_LIMITS if runner.decoder.kernels.name == "Triton" else hardware.CPU_LIMITS
-    )
-    return Engine(family, runner, limits or usual, thread)
+    has_triton = runner.decoder.kernels.name == "Triton"
+    limits = limits or (hardware.TRITON_LIMITS if has_triton else hardware.CPU_LIMITS)
+    return Engine(family, runner, limits, thread)
 
 
 @torch.inference_mode()

@@ -33,8 +33,9 @@ def check_kernels(
             "the residual's norm": of.add_norm(hidden, random(3, shape.width), weight),
             "the residual": hidden,
             "the gate": of.gate(random(3, 2 * shape.mlp_width)),
-            "the linear layer": of.linear(random(64, shape.width))(random(11, shape.width)),
         }
+        for rows, depth in ((11, shape.width), (70, shape.mlp_width)):
+            found[f"a product of {rows} rows"] = of.linear(random(64, depth))(random(rows, depth))
         for lengths in _STEPS:
             qkv = random(sum(lengths), shape.heads + 2 * shape.kv_heads, shape.head_size)
             cache = torch.full_like(qkv[:, shape.heads :], torch.nan).contiguous()

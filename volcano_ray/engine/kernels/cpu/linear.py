@@ -53,7 +53,7 @@ class PackedLinear:
         dtype, self._out_dtype = weight.dtype, out_dtype or weight.dtype
         self._unpadded = weight.shape
         self._width, self._depth = (-(-size // WIDTH) * WIDTH for size in weight.shape)
-        self._factors = torch.zeros(2, self._width)  # each column's scale and bias
+        self._factors = torch.zeros(2, self._width, dtype=torch.float32)
         scales, biases = self._factors[:, : len(weight)]
         scales[:], biases[:] = 1, 0 if bias is None else bias
         self._left, self._longest = torch.float32, 0.0
@@ -72,28 +72,17 @@ class PackedLinear:
         tiles, floats = Pointer(self._left, STEP), Pointer("float32")
         number, real = types.int64, types.float64
         self._tile = compiled(_tile, Pointer(dtype, STEP), tiles, floats, number, real)
-        pointers = (
-            tiles,
-            Pointer(weight.dtype, 4 // self._left.itemsize),
-            Pointer(self._out_dtype, WIDTH),
-            floats,
-            floats,
-        )
+        weights = Pointer(weight.dtype, 4 // self._left.itemsize)  # singly, or in pairs
+        pointers = tiles, weights, Pointer(self._out_dtype, WIDTH), floats, floats
         self._product = compiled(_product, *pointers, *[number] * 5, real, real)
 
     def __call__(self, rows: Tensor) -> Tensor:
         width, depth = self._unpadded
-        rows = (
-            rows.contiguous()
-            if depth == self._depth
-            else functional.pad(rows, (0, self._depth - depth))
-        )
-        count = rows.numel() // self._depth
-        tiles = -(-count // ROWS)
-        left, scales = (
-            empty(tiles, ROWS * self._depth, dtype=self._left),
-            empty(count, dtype=torch.float32),
-        )
+        if depth < self._depth:
+            rows = functional.pad(rows, (0, self._depth - depth))
+        rows, count = rows.contiguous(), rows.numel() // self._depth
+        tiles, scales = -(-count // ROWS), empty(count, dtype=torch.float32)
+        left = empty(tiles, ROWS * self._depth, dtype=self._left)
         pointers = rows.data_ptr(), left.data_ptr(), scales.data_ptr()
         self._tile(count, *pointers, self._depth, self._longest, least=2 * ROWS)
         out = empty(*rows.shape[:-1], self._width, dtype=self._out_dtype)

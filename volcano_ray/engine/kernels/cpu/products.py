@@ -117,8 +117,11 @@ class _BrainFloat(ir.Type):
         return "bfloat"
 
 
+_BFLOAT16_PAIRS = ir.VectorType(_BrainFloat(), 2 * LANES)
+
+
 def _add_bfloat16_pairs(builder: Any, left: Any, right: Any, total: Any) -> Any:
-    pairs = (builder.bitcast(each, vectors.like(right, _BrainFloat())) for each in (left, right))
+    pairs = (builder.bitcast(each, _BFLOAT16_PAIRS) for each in (left, right))
     return vectors.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
 
 
