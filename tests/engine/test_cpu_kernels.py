@@ -47,7 +47,8 @@ def test_a_linear_layer_of_any_size(dtype, tolerance, width, depth):
 
 def test_an_int8_linear_layer_neither_overflows_nor_loses_small_inputs_beside_a_huge_one():
     weight = torch.randint(-127, 128, (48, 11008)).float()
-    weight[0], weight[1:, 0], weight[1:, 1] = 127, 127, 0  # so that int8 holds it exactly
+    weight[0], weight[1:, ::64], weight[1:, 1] = 127, 127, 0
+    weight *= 2.0 ** torch.randint(-2, 3, (48, 172)).repeat_interleave(64, 1)  # int8 holds all this
     rows = torch.randn(9, 11008)
     rows[0], rows[1], rows[2, 1], rows[3], rows[4, 5] = 1, weight[1], 300, 0, torch.nan
     got, exact = PackedLinear(weight, quantize=True)(rows), rows.double() @ weight.double().T

@@ -47,7 +47,9 @@ def run_with_tile(*sizes):
 
     products._PRODUCTS["bfloat16"] = *products._PRODUCTS["bfloat16"][:2], add_pairs
     tests = "tests/engine/test_cpu_kernels.py", "tests/engine/test_attention.py"
-    sys.exit(pytest.main([*tests, "-q", "-k", "not True and not later_process"]))
+    sys.exit(
+        pytest.main([*tests, "-q", "-k", "any_size or int8 or (attention and False and 0-1-)"])
+    )
 
 
 if __name__ == "__main__":

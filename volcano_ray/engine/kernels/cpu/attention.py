@@ -185,7 +185,7 @@ def _by_tiles(_: int, __: int, frame: Any) -> None:
                 for key in range(0, used, ROWS):
                     some, against = min(ROWS, used - key), asked + tile * depth
                     into, these = scores + key * WIDTH, keys + key * depth
-                    multiply(into, these, (1, STEP, depth), against, _BY_WIDTH, some, depth)
+                    multiply(into, these, (1, STEP, depth), against, _BY_WIDTH, some, depth, None)
                 for key in range(max(int(view(seen, 0)[tile]) + 1 - start, 0), used):
                     mask = (seen[tile] - (start + key)) * _HUGE
                     scores[key * WIDTH] = minimum(scores[key * WIDTH], mask)
@@ -201,7 +201,8 @@ def _by_tiles(_: int, __: int, frame: Any) -> None:
                 sums = mixed + tile * depth
                 for column in range(0, size, ROWS):
                     some, these = min(ROWS, size - column), values + column
-                    multiply(product, these, (size, STEP * size, 1), scores, _BY_WIDTH, some, used)
+                    strides = size, STEP * size, 1
+                    multiply(product, these, strides, scores, _BY_WIDTH, some, used, None)
                     for at in range(column * WIDTH, (column + some) * WIDTH, WIDTH):
                         sums[at] = sums[at] * decay + product[at - column * WIDTH]
 

@@ -1,6 +1,5 @@
 """A linear layer: its weight is packed into panels once, and its rows into tiles at each call."""
 
-import math
 from typing import Any
 
 import torch
@@ -24,14 +23,14 @@ from volcano_ray.engine.kernels.cpu.vectors import (
     view,
     zeros,
 )
-from volcano_ray.engine.layers.quantization import to_int8
+from volcano_ray.engine.layers.quantization import GROUP, to_int8
 
 _PAIRS = {torch.bfloat16: torch.int32, torch.int8: torch.int16}
 _CACHED_BYTES = 2**17  # of a task's rows, which every panel reads again
 _LEAST_TILES = 4  # of rows in a task, so that a panel is worth its reading
 _TASKS_PER_THREAD = 8  # so that a thread which loses its core holds up little
 _ROUNDING = 2**-24  # float32's own, relative. In 16 bits, only a few tiny weights change
-_LARGEST_INT16, _LARGEST_SUM = 2**15 - 1, 0.9 * 2**31  # the rest is for rounding
+_LARGEST_INT16 = 2**15 - 1  # a GROUP of its products with int8 cannot leave 32 bits
 
 
 class PackedLinear:
@@ -53,28 +52,32 @@ class PackedLinear:
         dtype, self._out_dtype = weight.dtype, out_dtype or weight.dtype
         self._unpadded = weight.shape
         self._width, self._depth = (-(-size // WIDTH) * WIDTH for size in weight.shape)
-        self._factors = torch.zeros(2, self._width, dtype=torch.float32)
-        scales, biases = self._factors[:, : len(weight)]
-        scales[:], biases[:] = 1, 0 if bias is None else bias
-        self._left, self._longest = torch.float32, 0.0
+        self._bias = torch.zeros(self._width, dtype=torch.float32)
+        self._bias[: len(weight)] = 0 if bias is None else bias
+        self._left, self._group, scales = (
+            torch.float32,
+            self._depth,
+            self._bias.new_ones(len(weight), 1),
+        )
         if quantize:
-            weight, scales[:] = to_int8(weight)
-            self._left, self._longest = torch.int16, weight.float().norm(dim=1).max().item() + 1
+            self._left, self._group, (weight, scales) = torch.int16, GROUP, to_int8(weight)
         elif dtype == torch.bfloat16 and has("avx512bf16"):
             self._left = dtype
         else:
             weight = _halved_if_exact(weight.float())
         self._panels = _panels(weight, self._width, self._depth)
+        scales = functional.pad(scales, (0, 0, 0, self._width - len(weight)))
+        self._scales = scales.view(self._width // WIDTH, WIDTH, -1).mT.contiguous()
         self._activation = [-LOG2_E * each for each in activation]
         self._most_tiles = max(
             _LEAST_TILES, _CACHED_BYTES // (ROWS * self._depth * self._left.itemsize)
         )
         tiles, floats = Pointer(self._left, STEP), Pointer("float32")
         number, real = types.int64, types.float64
-        self._tile = compiled(_tile, Pointer(dtype, STEP), tiles, floats, number, real)
+        self._tile = compiled(_tile, Pointer(dtype, STEP), tiles, floats, number, number)
         weights = Pointer(weight.dtype, 4 // self._left.itemsize)  # singly, or in pairs
-        pointers = tiles, weights, Pointer(self._out_dtype, WIDTH), floats, floats
-        self._product = compiled(_product, *pointers, *[number] * 5, real, real)
+        pointers = tiles, weights, Pointer(self._out_dtype, WIDTH), *[floats] * 3
+        self._product = compiled(_product, *pointers, *[number] * 6, real, real)
 
     def __call__(self, rows: Tensor) -> Tensor:
         width, depth = self._unpadded
@@ -84,15 +87,19 @@ class PackedLinear:
         tiles, scales = -(-count // ROWS), empty(count, dtype=torch.float32)
         left = empty(tiles, ROWS * self._depth, dtype=self._left)
         pointers = rows.data_ptr(), left.data_ptr(), scales.data_ptr()
-        self._tile(count, *pointers, self._depth, self._longest, least=2 * ROWS)
+        self._tile(count, *pointers, self._depth, self._left == torch.int16, least=2 * ROWS)
         out = empty(*rows.shape[:-1], self._width, dtype=self._out_dtype)
         row_parts = -(-tiles // self._most_tiles) or 1
         tasks = torch.get_num_threads() * min(tiles, _TASKS_PER_THREAD)
         column_parts = min(-(-tasks // row_parts), self._width // WIDTH)
         self._product(
             row_parts * column_parts,
-            *[each.data_ptr() for each in (left, self._panels, out, scales, self._factors)],
-            *(count, self._depth, self._width, row_parts, column_parts, *self._activation),
+            *[
+                each.data_ptr()
+                for each in (left, self._panels, out, scales, self._scales, self._bias)
+            ],
+            *(count, self._depth, self._width, self._group),
+            *(row_parts, column_parts, *self._activation),
         )
         return out if width == self._width else out[..., :width].contiguous()
 
@@ -116,23 +123,17 @@ def _panels(weight: Tensor, width: int, depth: int) -> Tensor:
 
 
 def _tile(first: int, last: int, frame: Any) -> None:
-    """Writes rows as [tiles, depth / STEP, ROWS, STEP].
-
-    With `longest`, the greatest length of a row of int8 weights, each row is scaled as far as it
-    can be without a sum of products leaving 32 bits: none exceeds the product of the two lengths.
-    """
-    rows, out, scales, depth, longest = arguments(frame)
+    """Writes rows as [tiles, depth / STEP, ROWS, STEP]. For int16, each is scaled to fill it."""
+    rows, out, scales, depth, is_scaled = arguments(frame)
     for row in range(first, last):
         source, scale = rows + row * depth, 1.0
-        if longest:
+        if is_scaled:
             wide = view(source, WIDTH)
-            squares = peaks = zeros(wide)
+            peaks = not_finite = zeros(wide)  # int16 has no NaN, so the scale carries it
             for at in range(0, depth, WIDTH):
-                squares += wide[at] * wide[at]
-                peaks = maximum(peaks, wide[at] * wide[at])
-            scale = math.sqrt(total_of(squares)) * longest / _LARGEST_SUM
-            least = math.sqrt(largest_of(peaks)) / _LARGEST_INT16 + 1e-30
-            scale = least if least > scale else scale  # max() could drop a NaN
+                peaks = maximum(peaks, maximum(wide[at], 0 - wide[at]))
+                not_finite += wide[at] * 0
+            scale = largest_of(peaks) / _LARGEST_INT16 + 1e-30 + total_of(not_finite)
         scales[row] = scale
         tile = out + ((row - row % ROWS) * depth + row % ROWS * STEP)
         for at in range(0, depth, STEP):
@@ -142,22 +143,28 @@ def _tile(first: int, last: int, frame: Any) -> None:
 def _product(_: int, __: int, frame: Any) -> None:
     """A task is a part of the tiles times a part of the panels."""
     given = arguments(frame)
-    left, weights, out, row_scales, factors, rows, depth, width = given[:8]
-    row_parts, parts, linear, cubic = given[8:]
-    sums, unit = scratch(out, ROWS), lanes(weights)
+    left, weights, out, row_scales, scales, bias, rows, depth, width, group = given[:10]
+    row_parts, parts, linear, cubic = given[10:]
+    sums, unit, groups = scratch(out, ROWS), lanes(weights), (depth + group - 1) // group
     tiles, panels = (rows + ROWS - 1) // ROWS, width // WIDTH
+    across, down = (unit, STEP * ROWS, STEP), (width * depth // STEP * unit, WIDTH * unit)
     for task in frame:
         row_part, part = task // parts, task % parts
         first, last = tiles * row_part // row_parts, tiles * (row_part + 1) // row_parts
         for panel in range(panels * part // parts, panels * (part + 1) // parts):
             column = panel * WIDTH
-            right, own = weights + column * depth * unit // STEP, view(factors + column, WIDTH)
             for row in range(first * ROWS, last * ROWS, ROWS):
-                count, tile = min(ROWS, rows - row), left + row * depth
-                strides = (unit, STEP * ROWS, STEP), (width * depth * unit // STEP, WIDTH * unit)
-                multiply(sums, tile, strides[0], right, strides[1], count, depth)
+                count = min(ROWS, rows - row)
+                for at in range(ROWS):
+                    sums[at * WIDTH] = 0
+                for index in range(groups):
+                    start = index * group
+                    tile = left + (row * depth + start * ROWS)
+                    right = weights + (panel * depth + start) * (WIDTH * unit // STEP)
+                    own = scales + (panel * groups + index) * WIDTH
+                    multiply(sums, tile, across, right, down, count, min(group, depth - start), own)
                 for at in range(count):
-                    x = sums[at * WIDTH] * row_scales[row + at] * own[0] + own[width]
+                    x = sums[at * WIDTH] * row_scales[row + at] + view(bias, WIDTH)[column]
                     if linear:
                         x = x / (1 + exp2(x * (linear + cubic * (x * x))))
                     out[(row + at) * width + column] = x

@@ -31,15 +31,17 @@ def multiply(
     right_strides: Any,
     rows: Any,
     depth: Any,
+    scales: Any,
 ) -> Any:
     """Writes `left` [rows, depth] times `right` [depth, WIDTH] to `out`, for up to ROWS rows.
 
     The depth is taken in steps of STEP. Each operand has a stride within a step and one between
     steps, and `left` then has one between rows. Where `left` has 16 bits, neighbours along the
-    depth go in pairs, and `right` has WIDTH pairs side by side.
+    depth go in pairs, and `right` has WIDTH pairs side by side. Unless `scales` is None, the
+    columns are multiplied by those, and added to `out`.
     """
     number, strides = types.int64, partial(types.UniTuple, types.int64)
-    signature = types.none(out, left, strides(3), right, strides(2), number, number)
+    signature = types.none(out, left, strides(3), right, strides(2), number, number, scales)
 
     def emit(builder: Any, *values: Any) -> None:
         operands, done = _Operands(*values), builder.append_basic_block()
@@ -47,7 +49,7 @@ def multiply(
         for count in range(1, ROWS + 1):
             switch.add_case(INT64(count), block := builder.append_basic_block())
             builder.position_at_end(block)
-            _loop(builder, operands, left.dtype, right.dtype, count)
+            _loop(builder, operands, left.dtype, right.dtype, count, scales != types.none)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -62,9 +64,10 @@ class _Operands(NamedTuple):
     right_strides: Any
     rows: Any
     depth: Any
+    scales: Any
 
 
-def _loop(builder: Any, of: _Operands, left: str, right: str, rows: int) -> None:
+def _loop(builder: Any, of: _Operands, left: str, right: str, rows: int, adds: bool) -> None:
     def moved(address: Any, strides: Any, *counts: Any) -> Any:
         for count, stride in zip(counts, cgutils.unpack_tuple(builder, strides), strict=True):
             address = builder.gep(address, [builder.mul(count, stride)])
@@ -100,7 +103,12 @@ def _loop(builder: Any, of: _Operands, left: str, right: str, rows: int) -> None
             for each in map(builder.load, places)
         )
         total = builder.fadd(total, *others) if others else total
-        vectors.write(builder, builder.gep(of.out, [INT64(row * WIDTH + column)]), total)
+        address = builder.gep(of.out, [INT64(row * WIDTH + column)])
+        if adds:
+            scales = vectors.read(builder, builder.gep(of.scales, [INT64(column)]), _FLOATS)
+            before = vectors.read(builder, address, _FLOATS)
+            total = vectors.multiply_add(builder, total, scales, before)
+        vectors.write(builder, address, total)
 
 
 def _register(builder: Any, address: Any, dtype: str) -> Any:

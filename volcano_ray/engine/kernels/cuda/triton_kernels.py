@@ -15,7 +15,7 @@ from volcano_ray.engine.kernels import Attention, Linear
 from volcano_ray.engine.kernels.cuda import triton_programs as programs
 from volcano_ray.engine.kernels.torch_kernels import TorchKernels
 from volcano_ray.engine.kernels.transfer import to_device
-from volcano_ray.engine.layers.quantization import to_int8, widened_product
+from volcano_ray.engine.layers.quantization import GROUP, to_int8, widened_product
 from volcano_ray.engine.scheduling.plan import Plan
 from volcano_ray.models.shape import DecoderShape
 
@@ -176,7 +176,7 @@ def _int8_product(weight: Tensor, scales: Tensor, rows: Tensor) -> Tensor:
         DEPTH=depth,
         ROWS=at_once,
         COLUMNS=_INT8_COLUMNS,
-        STEP=256 // rows.itemsize,
+        GROUP=GROUP,
     )
     return out
 

@@ -57,19 +57,20 @@ def int8_product(
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
+    GROUP: tl.constexpr,
 ):
     """A linear layer that reads its weight in 8 bits, and widens it in registers."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, DEPTH, STEP):
-        across = start + tl.arange(0, STEP)[None, :]
-        down = start + tl.arange(0, STEP)[:, None]
+    GROUPS: tl.constexpr = (DEPTH + GROUP - 1) // GROUP
+    for group in range(GROUPS):
+        across = group * GROUP + tl.arange(0, GROUP)[None, :]
+        down = group * GROUP + tl.arange(0, GROUP)[:, None]
         left = tl.load(rows + row * DEPTH + across, (row < count) & (across < DEPTH), other=0.0)
         right = tl.load(weight + column * DEPTH + down, (column < WIDTH) & (down < DEPTH), other=0)
-        sums = tl.dot(left, right.to(left.dtype), sums, input_precision="ieee")
-    sums *= tl.load(scales + column, column < WIDTH, other=0.0)
+        scale = tl.load(scales + column * GROUPS + group, column < WIDTH, other=0.0)
+        sums += tl.dot(left, right.to(left.dtype), input_precision="ieee") * scale
     inside = (row < count) & (column < WIDTH)
     tl.store(out + row * WIDTH + column, sums.to(out.dtype.element_ty), inside)
 
