@@ -5,9 +5,11 @@ python benchmarks/by_turns.py POPE_FILES COCO --vllm-python VLLM_ENV/bin/python
 
 import argparse
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
@@ -15,21 +17,34 @@ import measure
 import questions
 import torch
 import vllm_peer
-import workloads
 from throughput import PHOTOS
 from workloads import Timing, Workload
 
 from volcano_ray.core.settings import ModelSettings
+from volcano_ray.engine import hardware
+from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.loading import load_engine
+from volcano_ray.models.loading.identity import pin
 
 type Timer = Callable[[Workload], Timing]
 _OURS = "volcano-ray"
 
 
-def engine_timer(settings: ModelSettings, warm_up: Workload) -> tuple[Timer, ModelSettings]:
-    engine, settings = load_engine(settings)
-    workloads.run(warm_up, engine)
-    return lambda workload: measure.time_engine(engine, workload)[1], settings
+@cache
+def _engine(settings: ModelSettings) -> Engine:
+    return load_engine(settings)[0]
+
+
+def _time_engine(settings: ModelSettings, workload: Workload) -> Timing:
+    return measure.time_engine(_engine(settings), workload)[1]
+
+
+@contextmanager
+def started(settings: ModelSettings, warm_up: Workload) -> Iterator[Timer]:
+    """An engine in a process of its own: two teams of OpenMP threads would slow each other."""
+    with get_context("spawn").Pool(1) as process:
+        process.apply(_time_engine, (settings, warm_up))
+        yield lambda workload: process.apply(_time_engine, (settings, workload))
 
 
 def compare(workload: Workload, timers: dict[str, Timer], repeats: int) -> None:
@@ -60,10 +75,10 @@ def main() -> None:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         unseen = questions.for_photos("pope-loop", questions.generate_photos(scratch, 1))
         warm_up, timers = Workload("pope-loop", unseen[:2]), {}
-        timers[_OURS], settings = engine_timer(
-            ModelSettings(model=options.model, device="cpu"), warm_up
-        )
-        timers["int8"], _ = engine_timer(replace(settings, quantize="int8"), warm_up)
+        dtype = hardware.choose_dtype("auto", torch.device("cpu"))
+        settings = pin(ModelSettings(model=options.model, device="cpu", dtype=dtype), has_gpu=False)
+        timers[_OURS] = stack.enter_context(started(settings, warm_up))
+        timers["int8"] = stack.enter_context(started(replace(settings, quantize="int8"), warm_up))
         if options.vllm_python:
             timers["vLLM"] = stack.enter_context(
                 vllm_peer.started(options.vllm_python, settings, {}, warm_up)
