@@ -1,16 +1,21 @@
 """The `ask`, `run` and `check` subcommands."""
 
 import asyncio
+import functools
+import inspect
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from volcano_ray.cli import printing
+from volcano_ray.cli.methods import give_signature
 from volcano_ray.cli.options import (
     Chosen,
+    Command,
     Images,
     Json,
     KeepGoing,
@@ -34,8 +39,35 @@ from volcano_ray.replica import load_long_lived
 History = Annotated[
     Path | None, typer.Option(help="JSON file of earlier turns, each with role and content.")
 ]
-ImageColumn = Annotated[str | None, typer.Option(help="Default: image.")]
-IdColumn = Annotated[str | None, typer.Option(help="Default: id.")]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The flags that `run` and `check` share."""
+
+    out: Out = None
+    images: Images = None
+    image_column: Annotated[str | None, typer.Option(help="Default: image.")] = None
+    id_column: Annotated[str | None, typer.Option(help="Default: id.")] = None
+    limit: Limit = None
+    replicas: Replicas = None
+    pool: PoolName = None
+    keep_going: KeepGoing = False
+
+
+def _with_batch_flags(command: Command) -> Command:
+    """Replaces a command's `batch` parameter with the fields of `Batch`."""
+    flags = inspect.signature(Batch).parameters
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        batch = Batch(**{name: given.pop(name) for name in flags})
+        command(batch=batch, **given)
+
+    own = inspect.signature(command).parameters.values()
+    spread = [each for p in own for each in (flags.values() if p.name == "batch" else [p])]
+    give_signature(wrapper, spread)
+    return wrapper
 
 
 @with_flags("Model", "Method")
@@ -52,6 +84,7 @@ def ask(
 
 
 @with_flags("Model", "Method")
+@_with_batch_flags
 def run(
     chosen: Chosen,
     inputs: Annotated[
@@ -62,27 +95,18 @@ def run(
             "or folders or patterns of them.",
         ),
     ],
-    out: Out = None,
-    images: Images = None,
+    batch: Batch,
     question: Annotated[str | None, typer.Option(help="For rows or images that have none.")] = None,
-    image_column: ImageColumn = None,
     question_column: Annotated[str | None, typer.Option(help="Default: question.")] = None,
-    id_column: IdColumn = None,
-    limit: Limit = None,
-    replicas: Replicas = None,
-    pool: PoolName = None,
-    keep_going: KeepGoing = False,
     json: Json = False,
 ) -> None:
     """Answer your own questions."""
-    reading: dict[str, Any] = {"images": images, "question": question, "limit": limit}
-    reading |= {"image_column": image_column, "question_column": question_column}
-    reading |= {"id_column": id_column}
-    placing = {"out": out, "replicas": replicas, "served": pool, "keep_going": keep_going}
-    _answer_files("run", chosen, chosen.method(), inputs, reading, placing, json)
+    asking = {"question": question, "question_column": question_column}
+    _answer_files("run", chosen, chosen.method(), inputs, batch, asking, json)
 
 
 @with_flags("Model", "Check")
+@_with_batch_flags
 def check(
     chosen: Chosen,
     inputs: Annotated[
@@ -92,30 +116,19 @@ def check(
             help="An image and a text or, with --out, files of `image` and `text`, as `run` reads.",
         ),
     ],
-    out: Out = None,
-    images: Images = None,
-    image_column: ImageColumn = None,
+    batch: Batch,
     text_column: Annotated[str | None, typer.Option(help="Default: text.")] = None,
-    id_column: IdColumn = None,
-    limit: Limit = None,
-    replicas: Replicas = None,
-    pool: PoolName = None,
-    keep_going: KeepGoing = False,
     json: Json = False,
 ) -> None:
     """Say which objects in anyone's text the image does not support, and correct the text."""
     method = chosen.method(mode=CHECK)
-    reading: dict[str, Any] = {"images": images, "limit": limit, "image_column": image_column}
-    reading |= {"text_column": text_column, "id_column": id_column}
-    placing = {"out": out, "replicas": replicas, "served": pool, "keep_going": keep_going}
     if is_photo(inputs[0]) and len(inputs) != 2:
         raise InputError("give an IMAGE with one TEXT, in quotation marks")
-    if len(inputs) != 2 or (out and not is_photo(inputs[0])):
-        reading["text_column"] = text_column or "text"
-        _answer_files("check", chosen, method, inputs, reading, placing, json)
-    elif extra := [name for name, value in (reading | placing).items() if value]:
-        name = "pool" if extra[0] == "served" else extra[0]
-        raise InputError(f"{flag(name)} is for files of rows, and two of those need --out")
+    if len(inputs) != 2 or (batch.out and not is_photo(inputs[0])):
+        asking = {"text_column": text_column or "text"}
+        _answer_files("check", chosen, method, inputs, batch, asking, json)
+    elif extra := [k for k, v in (asdict(batch) | {"text_column": text_column}).items() if v]:
+        raise InputError(f"{flag(extra[0])} is for files of rows, and two of those need --out")
     else:
         image, text = inputs
         _answer_one(chosen, method, read_chat(image, text.strip() or "?", None).asking(text), json)
@@ -154,22 +167,34 @@ def _answer_files(
     chosen: Chosen,
     method: MethodSettings,
     inputs: list[str],
-    reading: dict[str, Any],
-    placing: dict[str, Any],
+    batch: Batch,
+    asking: dict[str, Any],
     json: bool,
 ) -> None:
     from volcano_ray.data.user_input import UserInput, check_images_found
     from volcano_ray.report.source import recorded
 
+    reading = asking | {"images": batch.images, "limit": batch.limit}
+    reading |= {"image_column": batch.image_column, "id_column": batch.id_column}
     source = UserInput(*inputs, **reading)
     head = next(source.chunks())
-    if not reading["images"]:
+    if not batch.images:
         check_images_found(head, source.roots)
     if blind := sum(not sample.images and not sample.error for sample in head.samples):
         first = "the first " if head.end else ""
         printing.note(f"{blind:,} of {first}{len(head.samples):,} rows have no image.")
     origin = recorded({"data": inputs if len(inputs) > 1 else inputs[0], **reading})
-    finished = run_batch(task, source, chosen, method, head=head, origin=origin, **placing)
+    placing = batch.out, batch.replicas, batch.pool
+    finished = run_batch(
+        task,
+        source,
+        chosen,
+        method,
+        *placing,
+        head=head,
+        origin=origin,
+        keep_going=batch.keep_going,
+    )
     if not json:
         printing.show_claims(finished.summary)
     conclude(finished, json)
