@@ -158,15 +158,20 @@ class Tables:
             yield [name, *cells(values, intervals(shares, some, values), *values)]
 
 
-if __name__ == "__main__":
-    names = [name for name in vars(Tables) if not name.startswith("_")]
-    parser = argparse.ArgumentParser(description=__doc__)
+def table_parser(tables: type, description: str | None) -> argparse.ArgumentParser:
+    """The arguments of a script whose tables are the public methods of one class."""
+    names = [name for name in vars(tables) if not name.startswith("_")]
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default=CPU_MODEL)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--tables", nargs="+", choices=names, default=names)
-    arguments = parser.parse_args()
+    return parser
+
+
+if __name__ == "__main__":
+    arguments = table_parser(Tables, __doc__).parse_args()
     tables = Tables(HeldOut(arguments.data, arguments.out), arguments.model, arguments.threads)
     for table in arguments.tables:
         print(f"\n{table}")

@@ -17,13 +17,12 @@ from typing import Any
 import numpy as np
 import torch
 from measure import hardware
-from quality import shown
+from quality import shown, table_parser
 from swapped_captions import Caption, captions
 
 from volcano_ray import Replica
 from volcano_ray.core.chat import Completion, Conversation, Generator, Request, Sampling, Turn
 from volcano_ray.core.images import load_image
-from volcano_ray.core.settings import CPU_MODEL
 from volcano_ray.core.trace import Claim
 from volcano_ray.eval.scoring.objects import ObjectFinder
 from volcano_ray.eval.scoring.statistics import Metrics, Unit, intervals, measure, ratio
@@ -249,16 +248,10 @@ class Tables:
 
 
 def main() -> None:
-    names = [name for name in vars(Tables) if not name.startswith("_")]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--model", default=CPU_MODEL)
-    parser.add_argument("--threads", type=int)
+    parser = table_parser(Tables, __doc__)
     parser.add_argument("--tuning", action="store_true", help="use the photos that were tuned on")
     parser.add_argument("--photos", type=int, default=120)
     parser.add_argument("--timed-photos", type=int, default=24)
-    parser.add_argument("--tables", nargs="+", choices=names, default=names)
     options = parser.parse_args()
     tables = Tables(options)
     for name in options.tables:
