@@ -1,16 +1,18 @@
 """The benchmarks' fixed questions, and a little English about objects."""
 
+import re
 from collections.abc import Sequence
 
 SHORT_ANSWER = "Answer the question using a single word or phrase."
 DESCRIBE = "Please describe the given image in detail."
 
+_VOWEL_SOUND = re.compile("[aeio]|u(?!ni|ten|s)", re.IGNORECASE)
 _PLURALS = {"person": "people", "mouse": "mice", "knife": "knives"}
 _UNCHANGED = ("sheep", "broccoli", "fish", "deer")
 
 
 def with_article(thing: str) -> str:
-    return f"{'an' if thing[0].lower() in 'aeiou' else 'a'} {thing}"
+    return f"{'an' if _VOWEL_SOUND.match(thing) else 'a'} {thing}"
 
 
 def is_there(thing: str) -> str:
@@ -25,5 +27,5 @@ def plural(thing: str) -> str:
     return _PLURALS.get(thing, thing + ("es" if thing.endswith(("s", "x", "ch", "sh")) else "s"))
 
 
-def listed(items: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+def listed(items: Sequence[str], conjunction: str = "and") -> str:
+    return f" {conjunction} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -16,7 +16,7 @@ from volcano_ray.methods.claims.phrases import (
     starts_clause,
 )
 from volcano_ray.methods.claims.tagging import QUOTE, Word
-from volcano_ray.methods.claims.vocabulary import is_measure, names_object, with_article
+from volcano_ray.methods.claims.vocabulary import first_mention, is_measure, names_object
 
 _COMMA, _AND = Word(",", "PUN", before=""), Word("and", "CJC")
 _LONGEST = 100  # words; a longer sentence is a model repeating itself, and slow to cut
@@ -129,7 +129,7 @@ def _with_shared_determiner(first: Word, item: list[Word]) -> list[Word]:
     if first.lower not in ("a", "an"):
         return [first, *item]
     name = " ".join(word.lower for word in item)
-    article = with_article(name).removesuffix(name).strip()
+    article = first_mention(name).removesuffix(name).strip()
     return [Word(article, "AT0"), *item] if article and not is_plural(item[-1]) else item
 
 

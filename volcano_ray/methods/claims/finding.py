@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from volcano_ray.core.extraction import read_yes_no
 from volcano_ray.methods.claims.phrases import Phrase, clauses, is_plural, noun_phrases
 from volcano_ray.methods.claims.tagging import Sentence, Word
-from volcano_ray.methods.claims.vocabulary import is_measure, names_object, singulars, with_article
+from volcano_ray.methods.claims.vocabulary import first_mention, is_measure, names_object, singulars
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -55,7 +55,7 @@ class Thing:
 
     @property
     def asked(self) -> str:
-        return self.name if self.is_plural else with_article(self.name)
+        return self.name if self.is_plural else first_mention(self.name)
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _thing(words: Sequence[Word], phrase: Phrase, words_before: int) -> Thing:
     leading, plural = words[phrase.start : phrase.nouns], is_plural(words[phrase.end - 1])
     described = f"{leading[-1].lower} {name}" if leading and leading[-1].tag == "AJ0" else name
     is_owned = any(word.tag in ("POS", "DPS") for word in leading)
-    alone = "" if is_owned else described if plural else with_article(described)
+    alone = "" if is_owned else described if plural else first_mention(described)
     return Thing(name, described, plural, alone, words_before + phrase.nouns)
 
 

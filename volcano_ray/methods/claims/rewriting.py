@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from volcano_ray.core.phrases import listed
 from volcano_ray.methods.claims.cutting import cut_out
 from volcano_ray.methods.claims.finding import Mention, Thing
 from volcano_ray.methods.claims.layout import GONE, closed_up, with_sentence
@@ -41,9 +42,9 @@ def rewrite(
     lost = [each.thing for each in mentions if each.thing not in said and each.thing.alone]
     if names := list(dict.fromkeys(thing.alone for thing in (*lost, *added))):
         verb = "also shows" if corrected else "shows"
-        return with_sentence(corrected, f"The image {verb} {_listed(names, 'and')}.")
+        return with_sentence(corrected, f"The image {verb} {listed(names)}.")
     doubted = dict.fromkeys(m.thing.asked for m in mentions if m.thing in unsupported)
-    return corrected or f"The image does not appear to show {_listed(list(doubted), 'or')}."
+    return corrected or f"The image does not appear to show {listed(list(doubted), 'or')}."
 
 
 def _corrected(sentences: Sequence[Sentence], false_ends: set[int]) -> Iterator[list[Word]]:
@@ -107,7 +108,3 @@ def _written(words: list[Word], sentence: Sentence) -> str:
     return (
         text.replace("*", "") if is_cut and (text.count("**") % 2 or text.count("*") % 2) else text
     )
-
-
-def _listed(names: Sequence[str], conjunction: str) -> str:
-    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

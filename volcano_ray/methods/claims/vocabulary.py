@@ -2,6 +2,8 @@
 
 import re
 
+from volcano_ray.core.phrases import with_article
+
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -96,13 +98,11 @@ def singulars(noun: str) -> set[str]:
     return {noun} | {noun.removesuffix(many) + one for many, one in endings if noun.endswith(many)}
 
 
-def with_article(name: str) -> str:
-    """As in "a dog", "an owl", "the moon" and "snow"."""
-    last = name.rpartition(" ")[2]
-    if last in _UNCOUNTABLE:
+def first_mention(name: str) -> str:
+    """As in "a dog", "the moon" and "snow"."""
+    if name.rpartition(" ")[2] in _UNCOUNTABLE:
         return name
-    article = "an" if re.match("[aeio]|u(?!ni|ten|s)", name) else "a"
-    return f"{'the' if name in _UNIQUE else article} {name}"
+    return f"the {name}" if name in _UNIQUE else with_article(name)
 
 
 def is_measure(noun: str) -> bool:
