@@ -174,7 +174,7 @@ def _answer_files(
     from volcano_ray.data.user_input import UserInput, check_images_found
     from volcano_ray.report.source import recorded
 
-    reading = asking | {"images": batch.images, "limit": batch.limit}
+    reading: dict[str, Any] = asking | {"images": batch.images, "limit": batch.limit}
     reading |= {"image_column": batch.image_column, "id_column": batch.id_column}
     source = UserInput(*inputs, **reading)
     head = next(source.chunks())
