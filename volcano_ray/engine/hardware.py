@@ -109,6 +109,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, megabytes * 2**20)
 
 
+def return_freed_memory() -> None:
+    """Gives back what loading used in passing, which `keep_freed_memory` would hold for ever."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def check_fits(settings: ModelSettings, parameters: int, shape: DecoderShape, free: int) -> None:
     size = getattr(torch, settings.dtype).itemsize
     needed = (parameters + _LEAST_POOL_TOKENS * shape.kv_values_per_token) * size

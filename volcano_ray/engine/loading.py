@@ -82,6 +82,7 @@ def _load(
         from volcano_ray.engine.kernels.cpu import tower
 
         tower.speed_up(vision.vision, quantize)
+    hardware.return_freed_memory()
     capacity = hardware.pool_tokens(settings.kv_bytes, shape, dtype, device)
     runner = ModelRunner(decoder, vision, capacity, hardware.VISION_BATCH[device.type])
     if kernels.can_be_recorded:
