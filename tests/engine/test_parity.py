@@ -27,6 +27,9 @@ from volcano_ray.methods.rvd import AdaptiveBlend, FixedBlend
 
 CAT, COFFEE = Image(built_in.photo("cat")), Image(built_in.photo("coffee"))
 HISTORY = ("Describe the image.", "A dog sleeps beside a red bicycle, next to a tall green door.")
+# With no instructions for bfloat16, transformers takes minutes.
+has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16")
+slow_if_emulated = (lambda test: test) if has_bfloat16 else pytest.mark.slow
 
 
 def three_contexts(image, question):
@@ -192,7 +195,7 @@ def test_tiles_get_transformers_ids_and_pixels(smolvlm_oracle):
     )
 
 
-@pytest.mark.slow  # with no instructions for it, transformers takes minutes
+@slow_if_emulated
 def test_bfloat16_is_as_near_to_float32_as_transformers_bfloat16(smolvlm_oracle):
     chats = [chat(image, *HISTORY, "What else is there?") for image in (CAT, COFFEE)]
     requests = [fixed(40, each, blend=Recorder()) for each in chats]

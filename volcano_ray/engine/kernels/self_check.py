@@ -12,7 +12,7 @@ from volcano_ray.models.shape import DecoderShape
 # A prefix's length, then those of the sequences that follow it. Together they launch every kernel.
 # Each adds up to a graph's size, so that padding does not change how a product is rounded.
 _STEPS = (11, 1, 1, 3), (93, 1, 2), (73, 1, 2, 20)
-_TOLERANCES = {torch.float32: 5e-4, torch.float16: 5e-3, torch.bfloat16: 0.03}  # relative, by row
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 0.03}  # relative, by row
 
 
 @torch.inference_mode()

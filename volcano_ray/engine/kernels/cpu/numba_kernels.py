@@ -40,18 +40,18 @@ class NumbaKernels:
         self._rotations = rotations(shape, torch.device("cpu"))
         sizes = (each * shape.head_size for each in (shape.heads, 2 * shape.kv_heads))
         is_padded = any(each % WIDTH for each in (shape.width, shape.mlp_width, *sizes))
-        self._uses_onednn = onednn.is_faster(dtype) and not quantize
+        self._uses_onednn = onednn.is_faster(dtype, quantize)
         self.can_be_recorded = not (is_padded or self._uses_onednn)  # no torch operation in a layer
         self._attender = Attender(dtype, shape.head_size, shape.heads, shape.kv_heads)
         rows, mlp_rows = (
             Pointer(dtype, math.gcd(n, WIDTH)) for n in (shape.width, shape.mlp_width)
         )
         heads, turns = Pointer(dtype, shape.head_size), Pointer("float32", shape.head_size)
-        indices, number = Pointer("int32"), types.int64
+        places, number = Pointer("int32"), types.int64
         self._add_norm = compiled(rowwise.add_norm, *[rows] * 4, number, number, types.float64)
         self._gate = compiled(rowwise.gate, mlp_rows, mlp_rows, number)
         self._rotate_and_store = compiled(
-            rowwise.rotate_and_store, heads, heads, turns, indices, indices, number, number
+            rowwise.rotate_and_store, heads, heads, turns, places, places, number, number
         )
 
     def linear(self, weight: Tensor) -> Linear:

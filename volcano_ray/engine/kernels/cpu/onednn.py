@@ -11,8 +11,9 @@ from volcano_ray.engine.kernels import Linear
 _TYPICAL_ROWS = 256  # oneDNN picks a weight layout for this many
 
 
-def is_faster(dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and bool(torch.cpu.get_capabilities().get("amx_bf16"))
+def is_faster(dtype: torch.dtype, quantize: bool) -> bool:
+    has_amx = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+    return has_amx and dtype == torch.bfloat16 and not quantize
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:

@@ -1,6 +1,6 @@
 """The innermost loop of every matrix product: one tile of sums, held in registers throughout.
 
-All its offsets are constants. With strides in registers it needs a quarter more instructions.
+Its rows lie at constant offsets, so that few of its instructions go on addresses.
 """
 
 from collections.abc import Callable

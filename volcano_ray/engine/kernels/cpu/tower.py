@@ -58,7 +58,7 @@ class _Mlp(nn.Module):
 
 
 def _linear(weight: Tensor, bias: Tensor, quantize: bool, then: Any = None) -> Linear:
-    if onednn.is_faster(weight.dtype) and not quantize:
+    if onednn.is_faster(weight.dtype, quantize):
         linear = onednn.linear(weight, bias)
     elif fused := _AS_SIGMOIDS.get(type(then)):
         return PackedLinear(weight, bias, quantize=quantize, activation=fused)
