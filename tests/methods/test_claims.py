@@ -93,6 +93,8 @@ UNHARMED = {
     "simile": ("", "The shadow is shaped like a rabbit, and as big as a house."),
     "metaphor": ("", "There is a sea of color under a blanket of light."),
     "idiom": ("", "It is raining cats and dogs in this bird's-eye view."),
+    "activities": ("", "The gathering is in its early stages, with the green of spring."),
+    "cut off": ("", "It is sunny. In the background, there is a large"),
     "abstractions": ("", "The composition gives the viewer a sense of calmness and depth."),
 }
 
@@ -121,6 +123,7 @@ def test_a_short_answer_is_judged_and_left_as_it_is():
         ("It seems that the fork is old. The fork is bent.", ["fork", "fork"]),
         ('A sign reads "No dogs" beside a gate.', ["sign", "gate"]),
         ("a giraffe eating an orange near a traffic light", ["giraffe", "orange", "traffic light"]),
+        ("To the left of the person standing, there is a sofa.", ["person", "sofa"]),
         ("An orange cat lies by a bowl of soup.", ["cat", "bowl", "soup"]),
     ],
 )
@@ -163,6 +166,12 @@ REWRITES = [
         "He is wearing a hat and holding a cup.",
     ),
     ("A cat naps. The dog's bowl is empty.", "A cat naps."),
+    ("The boy is wearing a fork and protective gear.", "The boy is wearing protective gear."),
+    # No limp remainder
+    ("The image depicts a scene with a dog. A cat naps.", "A cat naps."),
+    ("A cat naps. There are several items, including a fork.", "A cat naps."),
+    ("The image depicts a rural scene with a dog.", "The image depicts a rural scene."),
+    ("The cups are white, with some cups placed near a fork.", "The cups are white."),
     # What went with a sentence is named again.
     ("A cat naps. A dog lies under a table.", "A cat naps. The image also shows a table."),
     ("A woman is feeding two horses in the snow.", "The image shows horses and snow."),

@@ -16,7 +16,7 @@ from volcano_ray.methods.claims.phrases import (
     starts_clause,
 )
 from volcano_ray.methods.claims.tagging import QUOTE, Word
-from volcano_ray.methods.claims.vocabulary import first_mention, is_measure, names_object
+from volcano_ray.methods.claims.vocabulary import first_mention, is_measure, is_vague, names_object
 
 _COMMA, _AND = Word(",", "PUN", before=""), Word("and", "CJC")
 _LONGEST = 100  # words; a longer sentence is a model repeating itself, and slow to cut
@@ -30,6 +30,7 @@ _NEEDS_NO_OBJECT = re.compile(
     r"(?:stand|sitt|walk|runn|smil|fly|graz|sleep|eat|play|rest|swimm|jump|work)ing|parked"
     r"|stands|sits|visible|outside|outdoors|together"
 )
+_AWAITS_PREDICATE = ([",", "with", "some"], [",", "with", "each"])  # "with some cars parked"
 _NEEDS_SEVERAL = {"both", "together", "each", "their", "they", "all", "respectively"}
 _SINGULAR = {"are": "is", "were": "was", "have": "has", "do": "does"}
 _PLURAL = {one: many for many, one in _SINGULAR.items()}
@@ -46,9 +47,19 @@ def cut_out(words: list[Word], noun: int) -> list[Word] | None:
         return None
     for cut in (_from_list, _from_opening, _to_clause_end, _with_first_clause):
         kept = cut(words, phrases, target)
-        if kept and _count(kept, "(") == _count(kept, ")"):
+        if kept and _count(kept, "(") == _count(kept, ")") and not _is_limp(kept):
             return kept
     return None
+
+
+def _is_limp(words: Sequence[Word]) -> bool:
+    """As "The image depicts a scene" and "There are several items" are."""
+    phrases = noun_phrases(words)
+    if not phrases or any(names_object(words[each.end - 1].lower) for each in phrases):
+        return False
+    start, nouns, end = phrases[-1]
+    is_bare = not any(w.tag == "AJ0" and w.lower != "other" for w in words[start:nouns])
+    return is_bare and words[start].lower != "the" and is_vague(words[end - 1].lower)
 
 
 def _joined(words: Sequence[Word], noun: int) -> list[Phrase]:
@@ -214,6 +225,8 @@ def _can_end_before(words: list[Word], at: int, is_caption: bool) -> bool:
         return word.lower != "as" or last.is_noun
     opens = word.tag in ("PRP", "PRF", "TO0", "AVQ", *_OPENS_MODIFIER)
     if not (opens or word.lower in _STARTS_PREPOSITION):
+        return False
+    if last.is_noun and [w.lower for w in words[: at - 1][-3:]] in _AWAITS_PREDICATE:
         return False
     if last.is_noun:
         # "A focus" needs its "on", and "a scene" can do without its "with".

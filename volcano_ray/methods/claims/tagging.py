@@ -13,7 +13,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from volcano_ray.methods.claims.vocabulary import COLOURS, FOREIGN, singulars
+from volcano_ray.methods.claims.vocabulary import COLOURS, FOREIGN, PEOPLE, singulars
 
 QUOTE = "QUOTE"  # the tag of a quotation, a link or code, each of which is one word
 
@@ -82,7 +82,9 @@ def read_sentences(text: str) -> list[Sentence]:
         indent = line.start("marker") - line.start()
         for matches in _split(text, at, line.end()):
             words = []
-            for match, tag in zip(matches, _tags(matches), strict=True):
+            # A lone caption often has no full stop. After other sentences, the token limit took it.
+            is_cut_off = bool(sentences) and matches[-1].end() == len(text.rstrip())
+            for match, tag in zip(matches, _tags(matches, is_cut_off), strict=True):
                 gap = text[match.end() : match.end() + 4]
                 after = gap[: len(gap) - len(gap.lstrip("*_"))]
                 words.append(Word(match[0], tag, match.start(), text[at : match.start()], after))
@@ -122,7 +124,7 @@ def _ends_sentence(last: re.Match[str], following: re.Match[str]) -> bool:
     return last[0] in ".!?"
 
 
-def _tags(matches: list[re.Match[str]]) -> list[str]:
+def _tags(matches: list[re.Match[str]], is_cut_off: bool) -> list[str]:
     # In lower case, or "Fork" in a title would be a name.
     words = [
         "something" if m["verbatim"] else m[0][:_LONGEST_WORD].lower().replace("\u2019", "'")
@@ -130,7 +132,11 @@ def _tags(matches: list[re.Match[str]]) -> list[str]:
     ]
     tags = _tagger().tag_sent(words, taglevel=0, casesensitive=False)
     tags = [QUOTE if m["verbatim"] else tag for m, tag in zip(matches, tags, strict=True)]
-    return _mended([match[0] for match in matches], tags)
+    mended = _mended([match[0] for match in matches], tags)
+    last = len(tags) - 1 - (words[-1] == ",")
+    if is_cut_off and tags[last] == "AJ0":  # "with a large"
+        mended[last] = "AJ0"
+    return mended
 
 
 def _mended(words: list[str], tags: list[str]) -> list[str]:
@@ -152,6 +158,8 @@ def _mended(words: list[str], tags: list[str]) -> list[str]:
             tags[at] = "AJ0"
         elif tag in ("NP0", "UNC") and word.islower():
             tags[at] = "NN2" if re.search("[^su]s$", word) else "NN1"
+        elif at and word.endswith("ing") and words[at - 1].lower() in PEOPLE:
+            tags[at] = "VVG"
         elif tag == "NN2" and word.endswith("er"):
             tags[at] = "NN1"
         elif tag == "NN2" and following[:2] != "NN" and _follows_one_thing(words[:at], tags):

@@ -26,10 +26,11 @@ _MEASURES = _words(
 )
 
 _UNCOUNTABLE = _words(
-    """art artwork bark beef bread broccoli butter celery cheese coffee corn cream food footwear
-    frosting fruit furniture graffiti gravel hay headgear ice jewelry juice lettuce luggage meat
-    milk moss mud paint paper pasta pork rain rice salt sand sauce smoke snow soap soil soup spinach
-    steam sugar tea trash water wine"""
+    """art artwork bark beef bread broccoli butter cabbage celery cheese chocolate coffee corn cream
+    debris food footwear frosting fruit furniture gear graffiti gravel ham hay headgear ice jewelry
+    juice ketchup lettuce luggage meat milk moss mud mustard paint paper pasta pork rain rice salt
+    sand sauce sauerkraut seating smoke snow soap soil soup spinach steam sugar tea toast trash
+    water wine"""
 )
 _UNIQUE = _words("moon ocean sea")
 
@@ -39,30 +40,34 @@ _PICTURE = """angle backdrop background blur camera caption close-up closeup com
     depth detail exposure focus foreground frame glimpse illustration image lens overview
     perspective photo photograph photographer pic picture portrait scene shot snapshot subject
     summary view viewer viewpoint"""
-_PLACE = """air area back base border bottom center centre city cityscape corner country countryside
-    direction distance downtown east edge end exterior front habitat half home horizon indoors
-    inside interior landscape left level mid-air midair middle nature neighborhood north outdoors
-    outside place point quadrant rear region right scenery setting side site south space spot
-    surface surroundings terrain tip top town vicinity village west wild wilderness world zone"""
-_QUALITY = """accent aesthetic age appeal balance beauty build character characteristic charm close
-    color colour comfort crunch curve damage dark decor design effect fashion feel finish flavor
-    form format glow gradient grain grandeur height hint hue layout length light lighting look make
-    material model mood motif palette pattern pose posture print purpose scale scheme shade shadow
-    shape sheen size speed stance state stripe style sunlight sunshine taste texture theme tone
-    touch trim value warmth wear weight width"""
+_PLACE = """air altitude area back base border bottom center centre city cityscape corner country
+    countryside direction distance downtown east ecosystem edge end exterior front habitat half home
+    horizon indoors inside interior landscape left level mid-air midair middle nature neighborhood
+    north opening outdoors outside place point quadrant rear region right route scenery setting side
+    site south space spot surface surroundings terrain tip top town venue vicinity village west wild
+    wilderness world zone"""
+_QUALITY = """accent aesthetic age appeal balance beauty build character characteristic charm circle
+    close color colour comfort crunch curvature curve cut damage dark decor demeanor design
+    dimension dynamics effect fashion feel finish fit flavor flow form format glow gradient grain
+    grandeur heat height hint hue layout length light lighting look make material model mood motif
+    palette pattern pose posture print purpose scale scheme semi-circle shade shadow shape sheen
+    silhouette size speed stance state stripe style sunlight sunshine taste tear temperature texture
+    theme tone touch trim value warmth wear weight width wingspan"""
 _TIME = """afternoon autumn century climate dawn day daylight daytime dusk era evening fall hour
-    minute moment morning night nighttime period season second spring summer sunrise sunset time
-    today weather week winter year"""
-_ACTIVITY = """act approach attempt baseball basketball bite break care catch challenge contact
-    dance drive effort event exercise flight football fun game gaze gesture golf hit hockey journey
-    jump leisure maneuver match meeting motion move nap party pitch play practice process race rest
-    ride role run serve show skill sleep smile soccer sport step stop stroll stunt swing takeoff
-    task tennis tour traffic transport travel trick trip turn use walk work"""
-_IDEA = """access account answer aspect atmosphere basis boundary breed case category cause choice
-    class concept content context culture data description effect example fact factor feature goal
-    history honor idea impact ingredient interest issue lack league life list manner means method
-    midst mode name need note order origin parallel part question reason respect result sale sense
-    service setup source species standard story support symbol system term topic total way whole"""
+    minute moment morning night nighttime period season second spring stage summer sunrise sunset
+    time today weather week while winter year"""
+_ACTIVITY = """act action approach attempt baseball basketball bite break care catch challenge
+    contact control dance drive effort event exercise flight football fun game gathering gaze
+    gesture golf grip handling hit hockey journey jump kickflip landing leisure maneuver match meal
+    meeting motion move nap party pitch play positioning practice process race rest ride role run
+    serve show skill sleep smile soccer sport step stop stroll stunt swing takeoff task tennis tour
+    traffic transport travel trick trip turn use walk work"""
+_IDEA = """access account airline answer aspect atmosphere basis boundary breed case category cause
+    choice class concept content context culture data description effect example fact factor feature
+    genre goal history honor idea impact ingredient interest interface issue lack league life list
+    manner means method midst mode name need note order origin parallel part peace protein question
+    reason respect result sale sense service setup source species standard story support symbol
+    system team term topic total way whole"""
 _ANYTHING = """accessory addition amount array being bit body bunch chunk cluster component couple
     display element entity equipment figure gear group item kind layer line lot mix number object
     one other others pair patch piece portion range row series set sort structure stuff thing type
@@ -74,15 +79,17 @@ _BACKDROP = """ceiling cloud dirt field floor flooring foliage grass greenery gr
 _CLOTHES = """attire clothes clothing coat jacket jeans jersey outfit pants shirt shorts sleeve
     t-shirt trousers uniform"""
 _BODY = """arm beak beard belly cheek chest chin ear elbow eye face feather feet finger flesh foot
-    fur hair hand head hooves horn joint knee lap leg limb lip mane mouth muscle muzzle neck nose
-    paw shoulder skin snout tail teeth thumb toe tongue torso trunk tusk waist whisker wing wrist"""
+    fur hair hand head hip hooves horn joint knee lap leg limb lip mane mouth muscle muzzle neck
+    nose paw shoulder skin snout tail teeth thumb toe tongue torso trunk tusk waist whisker wing
+    wrist"""
 _MATERIAL = """aluminum asphalt brick ceramic concrete cotton fabric gold iron leather marble metal
     plastic porcelain rubber silver steel wood wool"""
 
 _NO_OBJECTS = _words(
     f"{_PICTURE} {_PLACE} {_QUALITY} {_TIME} {_ACTIVITY} {_IDEA} {_ANYTHING} {_WRITING} "
     f"{_MATERIAL} {_BACKDROP} {_CLOTHES} {_BODY}"
-)
+) | COLOURS - {"orange"}
+_VAGUE = _words(f"{_PICTURE} {_ANYTHING}")
 _ABSTRACT = re.compile(
     r"\w{3}(?:[ct]ion|ssion|ment|ness|ity|ism|[ae]nc[ey]|hood|ship|ogy|ety)$|^mid-"
 )
@@ -107,6 +114,10 @@ def first_mention(name: str) -> str:
 
 def is_measure(noun: str) -> bool:
     return not _MEASURES.isdisjoint(singulars(noun))
+
+
+def is_vague(noun: str) -> bool:
+    return not _VAGUE.isdisjoint(singulars(noun))
 
 
 def names_object(noun: str, *, in_compound: bool = False) -> bool:
