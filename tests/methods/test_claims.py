@@ -269,20 +269,22 @@ def test_a_late_object_has_less_support_and_a_listed_one_more():
 
 
 def test_a_model_s_own_opening_is_trusted_more_than_anyone_s():
-    text, unsure = "There is a cup on the table.", Eyes("cup", log_odds=0.5)
-    assert checked(text, unsure, "What is there?", verify_text).text == text
-    assert checked(text, unsure, min_support=0.8).text != text
+    text, doubting = "There is a cup on the table.", Eyes("cup", log_odds=2)
+    assert checked(text, doubting, "What is there?", verify_text, min_support=0.6).text == text
+    assert checked(text, doubting, min_support=0.6).text != text
 
 
-def test_only_a_description_that_lost_an_object_gains_confirmed_ones():
-    model = Eyes("fork|dog", inventory="Cups, lamp, dog, lamp, books, cand")
+def test_only_a_description_that_lost_an_object_gains_the_first_one_listed():
+    model = Eyes("fork|dog", inventory="Lamp, cups, books, cand")
     text, cut = "There is a cup, a dog and a fork.\n\nThe cup is", "There is a cup.\n\nThe cup is"
     result = checked(text, model, DESCRIBE, verify_text)
-    assert result.text == "There is a cup. The image also shows a lamp and books.\n\nThe cup is"
-    assert result.added == ("lamp", "books")
+    assert result.text == "There is a cup. The image also shows a lamp.\n\nThe cup is"
+    assert result.added == ("lamp",)
     assert checked(text, model, DESCRIBE).text == cut
     assert checked(text, model, "What is on the table?", verify_text).text == cut
     assert checked(cut, model, DESCRIBE, verify_text).text == cut
+    assert checked(text, Eyes("fork|dog", "Vase, lamp"), DESCRIBE, verify_text).added == ("vase",)
+    assert checked(text, Eyes("fork|dog|vase", "Vase, lamp"), DESCRIBE, verify_text).added == ()
 
 
 PIECES = (

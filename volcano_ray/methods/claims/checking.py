@@ -6,23 +6,21 @@ import asyncio
 import re
 from collections import Counter
 from dataclasses import dataclass
-from statistics import median
 
 from volcano_ray.core.chat import Conversation, Generator
 from volcano_ray.core.errors import NoScores
 from volcano_ray.core.trace import Claim
 from volcano_ray.methods.claims import judging
 from volcano_ray.methods.claims.finding import Mention, Thing, find_mentions
-from volcano_ray.methods.claims.judging import Evidence
+from volcano_ray.methods.claims.judging import Evidence, Inventory
 from volcano_ray.methods.claims.rewriting import rewrite
 from volcano_ray.methods.claims.tagging import Sentence, is_english, read_sentences
 from volcano_ray.methods.claims.vocabulary import PEOPLE, singulars
 
-# A model's own description can afford to lose a true object, since it gains others.
-CHECK_MIN_SUPPORT, VERIFY_MIN_SUPPORT = 0.55, 0.8
+# A long description can afford to lose a true object, and a caption cannot.
+CHECK_MIN_SUPPORT, VERIFY_MIN_SUPPORT = 0.5, 0.8
 
 _SURE = 1.0  # the least log-odds of yes for an object to be added
-_MARGIN = 2.0  # how far they may fall short of the supported objects' median
 _SHORT_ANSWER = 4  # words
 _ASKS_FOR_DESCRIPTION = re.compile(
     r"(?i)\b(?:descri\w+|caption)\b.{0,30}\b(?:image|picture|photo\w*|scene|see)\b"
@@ -48,7 +46,7 @@ async def check_text(
 async def verify_text(
     model: Generator, chat: Conversation, text: str, *, min_support: float = VERIFY_MIN_SUPPORT
 ) -> Checked:
-    """Checks the model's own answer. A description that loses objects gains some it had missed."""
+    """Checks the model's own answer. A description that loses objects may gain a missed one."""
     return await _check(model, chat, text, min_support, is_own=True)
 
 
@@ -66,11 +64,17 @@ async def _check(
         inventory, answers = await asyncio.gather(judging.inventory(model, chat), asked)
     except NoScores as error:
         return Checked(text, [], str(error))
-    listed, odds = _forms(inventory), dict(zip(counts, answers, strict=True))
+    listed = _forms(inventory.text)
     support = {
         thing: Evidence(
-            odds[thing], _is_among(thing, listed), number == 0, thing.words_before, count, is_own
-        ).support
+            log_odds=answers[number],
+            usual_yes=inventory.first_log_odds,
+            is_listed=_is_among(thing, listed),
+            is_first=number == 0,
+            is_plural=thing.is_plural,
+            words_before=thing.words_before,
+            mentions=count,
+        ).support(is_own=is_own)
         for number, (thing, count) in enumerate(counts.items())
     }
     unsupported = {thing for thing in counts if support[thing] < min_support}
@@ -86,12 +90,8 @@ async def _check(
     ]
     if not unsupported or len(text.split()) <= _SHORT_ANSWER:
         return Checked(text, claims, unchecked)
-    added = []
-    if is_own and _ASKS_FOR_DESCRIPTION.search(chat.question):
-        # Models differ in how firmly they say yes, so the text's own objects set the bar.
-        usual = median([odds[thing] for thing in odds if thing not in unsupported] or [0])
-        missed = await _missed(model, chat, text, inventory, max(_SURE, usual - _MARGIN))
-        added = missed[: len(unsupported)]
+    describes = is_own and _ASKS_FOR_DESCRIPTION.search(chat.question)
+    added = _missed(text, inventory) if describes else []
     corrected = await asyncio.to_thread(rewrite, text, sentences, mentions, unsupported, added)
     return Checked(corrected, claims, unchecked, tuple(thing.described for thing in added))
 
@@ -111,22 +111,12 @@ def _read(text: str, question: str) -> tuple[list[Sentence], list[Mention], str 
     return sentences, find_mentions(text, english, question), reason
 
 
-async def _missed(
-    model: Generator, chat: Conversation, text: str, inventory: str, bar: float
-) -> list[Thing]:
-    """The objects of the inventory that the text lacks, and the model confirms, surest first."""
-    said = _forms(text)
+def _missed(text: str, inventory: Inventory) -> list[Thing]:
+    """The inventory's first object, if the text lacks it. Later ones are too often false."""
+    said, thing = _forms(text), inventory.first
     said |= PEOPLE if said & PEOPLE else set()  # "a man" may be the text's "person"
-    whole = re.sub(r"[^,.]*$", "", inventory)  # the token limit may have cut its last item
-    mentions = await asyncio.to_thread(lambda: find_mentions(whole, read_sentences(whole), ""))
-    new: list[Thing] = []
-    for mention in mentions:
-        if mention.thing.alone and not _is_among(mention.thing, said):
-            new.append(mention.thing)
-            said |= _forms(mention.thing.name)
-    odds = await asyncio.gather(*(judging.log_odds(model, chat, t) for t in new))
-    ranked = sorted(zip(new, odds, strict=True), key=lambda pair: -pair[1])
-    return [thing for thing, each in ranked if each >= bar]
+    is_new = thing and thing.alone and not _is_among(thing, said)
+    return [thing] if thing and is_new and inventory.first_log_odds >= _SURE else []
 
 
 def _forms(text: str) -> set[str]:
