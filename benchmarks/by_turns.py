@@ -1,4 +1,4 @@
-"""Times the engine, its int8 form and vLLM by turns, so that a shared CPU's moods cancel out.
+"""Times the engine, its other forms and vLLM by turns, so that a shared CPU's moods cancel out.
 
 python benchmarks/by_turns.py POPE_FILES COCO --vllm-python VLLM_ENV/bin/python
 """
@@ -12,6 +12,7 @@ from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import measure
 import questions
@@ -22,17 +23,17 @@ from workloads import Timing, Workload
 
 from volcano_ray.core.settings import ModelSettings
 from volcano_ray.engine import hardware
-from volcano_ray.engine.engine import Engine
-from volcano_ray.engine.loading import load_engine
-from volcano_ray.models.loading.identity import pin
+from volcano_ray.models.identity import pin
+from volcano_ray.replica import load_long_lived
 
 type Timer = Callable[[Workload], Timing]
 _OURS = "volcano-ray"
+_FORMS: dict[str, Any] = {"int8": {"quantize": "int8"}, "transformers": {"backend": "transformers"}}
 
 
 @cache
-def _engine(settings: ModelSettings) -> Engine:
-    return load_engine(settings)[0]
+def _engine(settings: ModelSettings) -> Any:
+    return load_long_lived(settings).generator
 
 
 def _time_engine(settings: ModelSettings, workload: Workload) -> Timing:
@@ -67,7 +68,9 @@ def main() -> None:
     add("images")
     add("--workloads", nargs="+", default=["pope-loop", "open-loop", "check", "single"])
     add("--photos", type=int, help="the most for any workload")
+    add("--questions", type=int, help="the most for any workload")
     add("--model")
+    add("--beside", nargs="*", choices=_FORMS, default=["int8"], help="our own other forms")
     add("--repeats", type=int, default=3)
     add("--vllm-python", help="the python of an environment that has vLLM")
     options = parser.parse_args()
@@ -78,7 +81,8 @@ def main() -> None:
         dtype = hardware.choose_dtype("auto", torch.device("cpu"))
         settings = pin(ModelSettings(model=options.model, device="cpu", dtype=dtype), has_gpu=False)
         timers[_OURS] = stack.enter_context(started(settings, warm_up))
-        timers["int8"] = stack.enter_context(started(replace(settings, quantize="int8"), warm_up))
+        for name in options.beside:
+            timers[name] = stack.enter_context(started(replace(settings, **_FORMS[name]), warm_up))
         if options.vllm_python:
             timers["vLLM"] = stack.enter_context(
                 vllm_peer.started(options.vllm_python, settings, {}, warm_up)
@@ -89,7 +93,7 @@ def main() -> None:
             count = min(filter(None, (PHOTOS["cpu"][name], options.photos)))
             data = options.data if name == "pope-loop" else None
             asked = questions.from_files(name, data, options.images, count)
-            compare(Workload(name, asked), timers, options.repeats)
+            compare(Workload(name, asked[: options.questions]), timers, options.repeats)
 
 
 if __name__ == "__main__":

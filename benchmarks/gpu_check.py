@@ -65,7 +65,7 @@ _INT8_ERROR = 0.1
 def random_model(shape: str, settings: ModelSettings) -> Any:
     """The same weights every time."""
     dtype = getattr(torch, settings.dtype)
-    return synthetic.random_llava(synthetic.config(shape), settings.device, dtype)
+    return synthetic.random_weights(synthetic.config(shape), settings.device, dtype)
 
 
 def engine_for(shape: str, settings: ModelSettings, scratch: Path) -> Engine:
@@ -131,7 +131,7 @@ def check_logits(shape: str, settings: ModelSettings, scratch: Path) -> Figures:
         for index, picked in enumerate(tokens)
         for token, logits in zip(picked, recorded[index], strict=True)
     )
-    is_freed = engine.load()["kv_tokens_in_use"] == 0
+    is_freed = engine.core.load()["kv_tokens_in_use"] == 0
     allowed = max(_INT8_ERROR if settings.quantize else 1e-4, 2 * their_error)
     passed = error <= allowed and picks_hold and is_freed
     return {
@@ -225,7 +225,7 @@ def check_training(settings: ModelSettings, scratch: Path) -> Figures:
     (pack,) = pack_records(records, Tokeniser(family, recipe.max_length), 4096)
     peer, theirs = TransformersPeer(model, family, 1), 0.0
     for photo, text in asked:
-        ids = [*family.answer_ids(text), family.end_id]
+        ids = [*family.answer_ids(text), family.end_ids[0]]
         logits = peer.logits(Conversation((Turn("user", text, (load_image(photo),)),)), ids)
         theirs -= float(logits.log_softmax(1)[range(len(ids)), ids].sum()) / len(pack.targets)
     before = trainable(pack, tower.features(pack)) / len(pack.targets)
@@ -310,6 +310,10 @@ def main() -> int:
                 for dtype in ("float32", "bfloat16", "float16"):
                     check = check_logits(shape, replace(settings, dtype=dtype), Path(folder))
                     results["checks"][f"{shape} {dtype}"] = check
+            exact = replace(settings, dtype="float32")
+            for each in (exact, settings) if device.type == "cuda" else (exact,):
+                check = check_logits("qwen3-small", each, Path(folder))
+                results["checks"][f"Qwen3-VL {each.dtype}"] = check
             in_int8 = replace(settings, quantize="int8")
             results["checks"]["int8"] = check_logits(shapes[-1], in_int8, Path(folder))
             if device.type == "cuda":

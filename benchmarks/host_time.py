@@ -22,6 +22,7 @@ import synthetic
 import workloads
 
 from volcano_ray.core.settings import ModelSettings
+from volcano_ray.engine.core import EngineCore
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.hardware import TRITON_LIMITS
 from volcano_ray.engine.scheduling.plan import plan
@@ -65,7 +66,7 @@ def measure(name: str, photos: int, scratch: Path) -> dict[str, float]:
     synthetic.write_processor(scratch, config)
     settings, runner = ModelSettings(model=str(scratch)), SleepingRunner()
     family, thread = family_of(open_checkpoint(settings), settings), ThreadPoolExecutor(1)
-    engine = Engine(family, cast(Any, runner), TRITON_LIMITS, thread)
+    engine = Engine(family, EngineCore(family, cast(Any, runner), TRITON_LIMITS, thread))
     asked = questions.for_photos(name, questions.generate_photos(scratch, photos))
     gc.freeze()
     began = time.thread_time()

@@ -12,6 +12,8 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a checkout that is not installed
 
+from typing import cast
+
 import measure
 import questions
 import torch
@@ -20,8 +22,10 @@ import workloads
 from measure import Figures
 from workloads import Timing, Workload
 
-from volcano_ray.core.settings import ModelSettings
-from volcano_ray.engine.loading import load_engine
+from volcano_ray import Replica
+from volcano_ray.engine.engine import Engine
+from volcano_ray.models.families import family_of
+from volcano_ray.models.loading.checkpoint import open_checkpoint
 
 PHOTOS = {
     "cpu": {"pope-loop": 6, "open-loop": 20, "snowball": 20, "single": 1, "check": 20},
@@ -39,6 +43,7 @@ def parse() -> argparse.Namespace:
     add("--images", help="folder of photos; default: generated photos")
     add("--photos", type=int, help="how many photos to use")
     add("--model")
+    add("--backend", choices=("engine", "transformers"))
     add("--mode", choices=("rvd", "anchor"), help="for `snowball`; default: rvd")
     add("--dtype", default="auto")
     add("--quantize", choices=["int8"], help="for the engine alone")
@@ -65,10 +70,9 @@ def parse() -> argparse.Namespace:
 
 def benchmark(arguments: argparse.Namespace, scratch: Path) -> Figures:
     name = arguments.workload
-    chosen = {
-        key: getattr(arguments, key) for key in ("model", "dtype", "quantize", "device", "tiles")
-    }
-    engine, settings = load_engine(ModelSettings(**chosen))
+    keys = "model", "backend", "dtype", "quantize", "device", "tiles"
+    replica = Replica(**{key: getattr(arguments, key) for key in keys})
+    engine, settings = cast("Engine", replica.generator), replica.settings
     device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
     count = arguments.photos or PHOTOS[device.type][name]
     if arguments.images:
@@ -86,8 +90,8 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Figures:
     ours, our_timing = measure.median_run(runs)
     if name == "snowball":
         ours |= measure.time_snowball_direct(engine, workload, ours)
-    family = engine.family
-    del engine  # the peers get its memory, and its threads stop
+    family = family_of(open_checkpoint(settings), settings)
+    del engine, replica  # the peers get its memory, and its threads stop
     torch.cuda.empty_cache()
     ours |= measure.arithmetic_limit(family, ours["counters"], device, dtype)
 

@@ -39,10 +39,28 @@ class TransformersPeer:
     @torch.inference_mode()
     def logits(self, chat: Conversation, generated: list[int]) -> Tensor:
         """The float32 logits before each generated token."""
+        if self._family.shape.rope_axes:
+            return self._qwen_logits(chat, generated)
         ids = torch.tensor(generated[:-1], dtype=torch.long, device=self._model.device)
         embedded = torch.cat([self._embed(chat), self._model.get_input_embeddings()(ids)])
         logits = self._model(inputs_embeds=embedded[None], logits_to_keep=len(generated)).logits
         return logits[0, :, : self._family.shape.vocabulary].float()
+
+    def _qwen_logits(self, chat: Conversation, generated: list[int]) -> Tensor:
+        """From ids and pixels, so that transformers works out the positions itself."""
+        model, family, image_id = self._model, self._family, self._model.config.image_token_id
+        prompt = family.prompt(chat, {image: family.lay_out(image) for image in chat.images})
+        keys = torch.tensor([[*prompt.keys, *generated[:-1]]], device=model.device)
+        given = {
+            "input_ids": keys.where(keys >= 0, image_id),
+            "mm_token_type_ids": (keys < 0).int(),
+        }
+        if tiles := [tile for _, tile in prompt.tiles]:
+            pixels = np.concatenate([tile.pixels for tile in tiles])
+            given["pixel_values"] = torch.from_numpy(pixels).to(model.device, model.dtype)
+            given["image_grid_thw"] = keys.new_tensor([[1, *tile.size] for tile in tiles])
+        model.base_model.rope_deltas = None  # or a prompt with no image would get the last one's
+        return model(**given, logits_to_keep=len(generated)).logits[0].float()
 
     def _flush(self) -> None:
         alike = defaultdict(list)
@@ -61,7 +79,7 @@ class TransformersPeer:
 
     @torch.inference_mode()
     def _complete(self, requests: Sequence[Request]) -> list[Completion]:
-        sampling, stops, shape = requests[0].sampling, [self._family.end_id], self._family.shape
+        sampling, stops, shape = requests[0].sampling, [self._family.end_ids[0]], self._family.shape
         inputs = [
             self._inputs(chats) for chats in zip(*(r.contexts for r in requests), strict=True)
         ]
@@ -87,7 +105,7 @@ class TransformersPeer:
     def _decode_blended(self, inputs: list[dict[str, Any]], request: Request) -> Tensor:
         """One cached forward pass for each context and token, since `generate` cannot blend."""
         assert request.blend
-        stops = torch.tensor([self._family.end_id], device=self._model.device)
+        stops = torch.tensor([self._family.end_ids[0]], device=self._model.device)
         chosen: list[Tensor] = []
         while len(chosen) < request.sampling.max_new_tokens:
             outputs = []
@@ -142,6 +160,6 @@ class TransformersPeer:
             if self._model.config.model_type == "idefics3":
                 pixels = pixels[None]
             features = self._model.get_image_features(pixel_values=pixels).pooler_output
-            by_tile = torch.cat(list(features)).reshape(len(tiles), self._family.tile_length, -1)
+            by_tile = torch.cat(list(features)).reshape(len(tiles), tiles[0].length, -1)
             self._images[image] = layout, dict(zip(tiles, by_tile, strict=True))
         return self._images[image]

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+from functools import cache
 
 import pytest
 import synthetic
@@ -9,7 +10,7 @@ from hypothesis import settings
 from pyarrow import fs
 from safetensors.torch import load_file, save_file
 
-from tests.support import oracle, tiny
+from tests.support import families, oracle, tiny
 from tests.support.data import SMOLVLM, shared
 from volcano_ray import Replica
 from volcano_ray.core import storage
@@ -33,6 +34,12 @@ def llava_oracle(llava_folder):
 @pytest.fixture(scope="session")
 def llava(llava_folder):
     return Replica(llava_folder, dtype="float32", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    """Gives the tiny checkpoint of any of `support.families`."""
+    return cache(lambda name: families.save(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ def gpu_check(folder, **options):
 
 
 def assert_passed(figures):
-    assert [check["passed"] for check in figures["checks"].values()] == [True] * 6
+    assert [check["passed"] for check in figures["checks"].values()] == [True] * 7
     assert figures["pope-loop"]["questions"] == 36
 
 

@@ -45,9 +45,10 @@ class Replica:
 
             self.generator, self.settings = Endpoint(chosen), chosen
         else:
-            from volcano_ray.engine.loading import load_engine
+            from volcano_ray.engine.hardware import settled
 
-            self.generator, self.settings = load_engine(chosen)
+            self.settings = settled(chosen)
+            self.generator = _local_generator(self.settings)
         self.defaults, self.name = Defaults.of(self.settings), uuid.uuid4().hex
 
     def ask(
@@ -119,6 +120,16 @@ class Replica:
         """What the engine has done so far. Empty for a remote model."""
         counters = getattr(self.generator, "counters", None)
         return asdict(counters) if counters else {}
+
+
+def _local_generator(settings: ModelSettings) -> Generator:
+    if settings.backend == "transformers":
+        from volcano_ray.backends.transformers.loading import load_transformers
+
+        return load_transformers(settings)
+    from volcano_ray.engine.loading import load_engine
+
+    return load_engine(settings)[0]
 
 
 def load_long_lived(settings: ModelSettings) -> Replica:

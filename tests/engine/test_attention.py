@@ -32,7 +32,7 @@ def step():
     shared_rows, zeros = own[4][0], np.zeros(len(slots), np.int32)
     plan = Plan(
         ids=zeros,
-        positions=zeros,
+        positions=np.zeros((len(slots), 3), np.int32),
         slots=np.array(slots, np.int32),
         image_rows=[],
         key_slots=np.array(key_slots, np.int32),

@@ -52,7 +52,7 @@ def test_an_image_is_encoded_and_prefilled_once(request, model):
     counted = Counter(replica.counters()) - before
     assert counted["requests"] == calls >= 18
     assert counted["vision_passes"] == 1
-    assert counted["image_tokens"] == replica.generator.family.tile_length
+    assert counted["image_tokens"] == (576 if model == "llava" else 64)
     assert counted["repeated_requests"] >= 3
 
 

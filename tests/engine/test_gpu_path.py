@@ -57,6 +57,20 @@ def test_the_triton_kernels_compile_and_fit(tmp_path, architecture):
 
 
 @needs_triton
+@pytest.mark.slow
+def test_the_triton_kernels_give_plain_torch_s_logits_for_qwen3(family_folder):
+    check = ["-m", "tests.support.triton_checks", "interpret", family_folder("qwen3")]
+    python(*check, "float32", 2e-4, TRITON_INTERPRET="1")
+
+
+@needs_triton
+@pytest.mark.slow
+def test_the_triton_kernels_compile_for_qwen_s_shapes(tmp_path):
+    check = ["-m", "tests.support.triton_checks", "compile_for", 90, "qwen"]
+    python(*check, TRITON_CACHE_DIR=str(tmp_path))
+
+
+@needs_triton
 @pytest.mark.parametrize(
     ("fault", "warning"),
     [

@@ -67,7 +67,7 @@ def run_step(scheduler, pool, unread=None):
                         packed.key_slots[key : key + keys - causal * (rows - 1 - each)]
                     )
         for slot, id, position, read in zip(
-            packed.slots, packed.ids, packed.positions, reads, strict=True
+            packed.slots, packed.ids, packed.positions[:, 0], reads, strict=True
         ):
             prefix = pool[slot]
             assert (id, position) == (prefix[-1], len(prefix) - 1)

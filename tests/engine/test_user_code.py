@@ -27,7 +27,7 @@ class Forgiving:
     """An engine that returns each request's exception."""
 
     def __init__(self, engine):
-        self.engine, self.prompt, self.when_idle = engine, engine.prompt, engine.when_idle
+        self.engine, self.prompt, self.core = engine, engine.prompt, engine.core
 
     async def generate(self, request):
         try:
@@ -140,7 +140,7 @@ def test_a_blend_with_state_sees_no_step_past_the_end_token(engine):
 
     def ends_at_step_3(logits, steps):
         seen.append(steps.item())
-        end = torch.tensor([engine.family.end_id])
+        end = torch.tensor([engine.family.end_ids[0]])
         return logits[0].index_fill(1, end, 1e9 if seen[-1] == 3 else -1e9)
 
     ending = Request((ASKED,), Sampling(max_new_tokens=9), ends_at_step_3)

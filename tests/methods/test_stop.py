@@ -32,7 +32,7 @@ def test_it_is_the_whole_answer_cut_whether_streamed_or_not(hostile, mode):
         assert cut.trace["usage"]["new_tokens"] == cut.completion.new_tokens
 
     family = hostile.generator.family
-    replies = Replies(load_mode(mode), stop, family.end_id, family.codec.piece)
+    replies = Replies(load_mode(mode), stop, family.end_ids, family.codec.piece)
     (choice,) = replies.whole(cut)["choices"]
     parts = [part for stage, token in heard for part in replies.on_the_way(stage, [token])]
     chunks = [part["choices"][0] for part in parts + replies.ending(cut, False)]

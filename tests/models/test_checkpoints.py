@@ -23,8 +23,8 @@ from volcano_ray.engine.kernels.torch_kernels import TorchKernels
 from volcano_ray.engine.layers.decoder import Decoder
 from volcano_ray.methods.settings import Defaults
 from volcano_ray.models.families import family_of
+from volcano_ray.models.identity import pin
 from volcano_ray.models.loading.checkpoint import open_checkpoint
-from volcano_ray.models.loading.identity import pin
 from volcano_ray.models.loading.weights import Weights
 
 ASKED = chat(photo(5, (90, 50)), "Is there a dog?", "Yes", "What color?")
@@ -328,14 +328,14 @@ def test_another_hub_name_than_the_recorded_one_is_warned_of(formats, caplog):
 @pytest.mark.parametrize(
     "config",
     [
-        {"model_type": "qwen2_vl"},
+        {"model_type": "gemma3"},
         {"model_type": "llava", "mm_vision_tower": "x", "image_aspect_ratio": "anyres"},
     ],
 )
 def test_an_unsupported_model_points_to_the_endpoint(tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(InputError, match=r"LLaVA-1.5.*SmolVLM.*--endpoint"):
-        load(model=tmp_path)
+    with pytest.raises(InputError, match=r"--backend transformers.*--endpoint"):
+        load(model=tmp_path, backend="engine")
 
 
 @pytest.mark.parametrize("variant", [{"use_dora": True}, {"init_lora_weights": "pissa_niter_4"}])
@@ -462,7 +462,7 @@ def test_only_the_needed_files_are_downloaded_and_only_once(formats, tmp_path, i
         {"kaist-ai/volcano-7b": model, "openai/tower": tmp_path / "clip"}, is_mirror
     ) as hub:
         script = (
-            "from volcano_ray import *; from volcano_ray.models.loading.identity import pin\n"
+            "from volcano_ray import *; from volcano_ray.models.identity import pin\n"
             "model = Replica(pin(ModelSettings(), has_gpu=True).model, device='cpu');"
             "print(model.ask(None, 'Hi', max_new_tokens=1).trace['mode'])"
         )

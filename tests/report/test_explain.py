@@ -68,7 +68,7 @@ def marker_s_place(replica, size, corner):
         patches = [ImageRows(n * tile.length, tile, 0, tile.length) for n, tile in enumerate(tiles)]
         ids = np.zeros(sum(tile.length for tile in tiles), np.int32)
         embed = torch.inference_mode()(lambda r, i=ids, p=patches: features.append(r.embed(i, p)))
-        asyncio.run(engine.when_idle(embed))
+        asyncio.run(engine.core.when_idle(embed))
     change = (features[1] - features[0]).norm(dim=1).numpy()
     painted = Attention([], change[None], tiles).on_photo(change)
     row, column = (np.argwhere(painted == painted.max()).mean(0) + 0.5) / SIDE

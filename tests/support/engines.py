@@ -52,7 +52,7 @@ def complete_in_order(engine, *requests):
         for context in (context for request in requests for context in request.contexts):
             await engine.prompt(context)
         gate = threading.Event()
-        holding = asyncio.create_task(engine.when_idle(lambda _: gate.wait()))
+        holding = asyncio.create_task(engine.core.when_idle(lambda _: gate.wait()))
         tasks = [asyncio.create_task(engine.generate(request)) for request in requests]
         await asyncio.sleep(0)
         gate.set()
@@ -81,8 +81,8 @@ def check_scheduler(scheduler):
 
 def slots_in_use(engine):
     """Waits until the engine is idle, checks the pool's integrity, and counts held slots."""
-    asyncio.run(engine.when_idle(lambda _: check_scheduler(engine.core.scheduler)))
-    return engine.load()["kv_tokens_in_use"]
+    asyncio.run(engine.core.when_idle(lambda _: check_scheduler(engine.core.scheduler)))
+    return engine.core.load()["kv_tokens_in_use"]
 
 
 def to_rounding(trace):

@@ -6,7 +6,7 @@ import synthetic
 
 
 def save_llava(folder, real_files):
-    model = synthetic.random_llava(synthetic.config("tiny", image_size=336))
+    model = synthetic.random_weights(synthetic.config("tiny", image_size=336))
     model.save_pretrained(folder)
     for name in (
         "tokenizer.json",

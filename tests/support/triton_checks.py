@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -73,8 +74,22 @@ class Following(Recorder):
         return blended, notes
 
 
-def compile_for(architecture):
-    """Compiles each launch that the kernels really make, for the 7B and SmolVLM shapes."""
+_SHAPES = {
+    "llama": (
+        (torch.bfloat16, 4096, 11008, 32, 32, 128, False),  # LLaVA-1.5 7B
+        (torch.float16, 576, 1536, 9, 3, 64, False),  # SmolVLM-256M
+        (torch.float32, 4096, 11008, 32, 32, 128, False),
+    ),
+    "qwen": (
+        (torch.bfloat16, 3584, 18944, 28, 4, 128, False),  # Qwen2.5-VL-7B and OneVision
+        (torch.bfloat16, 1536, 8960, 12, 2, 128, False),  # Qwen2-VL-2B and InternVL3-2B
+        (torch.bfloat16, 2560, 9728, 32, 8, 128, True),  # Qwen3-VL-4B
+    ),
+}
+
+
+def compile_for(architecture, family="llama"):
+    """Compiles each launch that the kernels really make."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -125,12 +140,8 @@ def compile_for(architecture):
 
     for name in ("add_norm", "gate", "rotate_and_store", "attend", "merge", "int8_product"):
         setattr(triton_programs, name, Compiling(getattr(triton_programs, name)))
-    for dtype, width, mlp, heads, kv_heads in (
-        (torch.bfloat16, 4096, 11008, 32, 32),
-        (torch.float16, 576, 1536, 9, 3),
-        (torch.float32, 4096, 11008, 32, 32),
-    ):
-        shape = decoder_shape(width, mlp, heads, kv_heads)
+    for dtype, width, mlp, heads, kv_heads, size, has_norms in _SHAPES[family]:
+        shape = replace(decoder_shape(width, mlp, heads, kv_heads), head_size=size)
         kernels, integers = (
             TritonKernels(shape, torch.device("cpu"), quantize=True),
             torch.zeros(1, dtype=torch.int32),
@@ -144,7 +155,8 @@ def compile_for(architecture):
         qkv = torch.zeros(1, heads + 2 * kv_heads, shape.head_size, dtype=dtype)
         for tilings in ((*SHARED, *OWN), (SPLIT,)):
             launches = [Launch(integers, tiling) for tiling in tilings]
-            kernels.attention_over(integers, integers, integers, launches)(qkv, qkv)
+            attend = kernels.attention_over(integers.expand(1, 3), integers, integers, launches)
+            attend(qkv, qkv, qkv if has_norms else None)
     assert len(compiled) == 39
     assert any("wgmma" in kernel.asm["ptx"] for kernel in compiled) == (architecture == "90")
 

@@ -75,7 +75,7 @@ def test_smolvlm_s_loss_and_export(smolvlm_oracle, tmp_path):
         ours = mean_loss(
             trainable, tower, packs_of(family, training.write_records(tmp_path, cases), 999)
         )
-        theirs = training.mean_loss(smolvlm_oracle, cases, family.end_id)
+        theirs = training.mean_loss(smolvlm_oracle, cases, family.end_ids[0])
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-4)
     out = str(tmp_path)
     export(

@@ -13,6 +13,7 @@ from typing import Any
 import openai
 
 from volcano_ray.backends.credentials import Credentials, Role
+from volcano_ray.core import thinking
 from volcano_ray.core.chat import Completion, Conversation, Finish, Image, Request, Sampling
 from volcano_ray.core.errors import EmptyReply, InputError, NoScores, SampleError, VolcanoError
 from volcano_ray.core.images import decode
@@ -92,7 +93,8 @@ class Endpoint:
             message = choices[0].message if choices else None
             if message and message.content and message.content.strip():
                 finish: Finish = "length" if reply.choices[0].finish_reason == "length" else "stop"
-                return Completion(message.content.strip(), finish, *_usage(reply))
+                thought, text = thinking.split(message.content)
+                return Completion(text.strip(), finish, *_usage(reply), thinking=thought)
             if choices and choices[0].finish_reason == "length":  # again, it would only cost more
                 cap = request.sampling.max_new_tokens
                 raise SampleError(

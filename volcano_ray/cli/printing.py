@@ -61,6 +61,8 @@ def emit_json(value: Mapping[str, Any]) -> None:
 def announce(model: ModelSettings, method: MethodSettings | None) -> None:
     dtype = "" if model.dtype == "auto" else f" in {model.dtype}"
     dtype += f", with {model.quantize} weights" if model.quantize else ""
+    dtype += ", through transformers" if model.backend == "transformers" else ""
+    dtype += f", at up to {model.max_pixels:,} pixels an image" if model.max_pixels else ""
     note(
         f"Model: {model.model} on {model.endpoint or model.device}{'' if model.endpoint else dtype}"
     )

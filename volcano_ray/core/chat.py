@@ -160,6 +160,7 @@ class Completion:
     new_tokens: int
     tokens: tuple[Token, ...] = ()  # empty from a remote model
     scores: tuple[float, ...] = ()  # the log-probability of each of the request's continuations
+    thinking: str = ""  # what came in <think> before the text; not among the tokens
 
 
 class Generator(Protocol):

@@ -29,6 +29,13 @@ class TooLong(SampleError):
     """A prompt does not fit the model's context."""
 
 
+def unsupported(what: str) -> InputError:
+    return InputError(
+        f"{what} is not supported by the engine. Try --backend transformers, or serve the model "
+        "behind an OpenAI-compatible API and use --endpoint."
+    )
+
+
 def missing_extra(what: str, extra: str) -> InputError:
     """The error for an optional dependency that is not installed.
 

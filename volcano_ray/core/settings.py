@@ -13,13 +13,16 @@ from volcano_ray.core.errors import InputError
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["int8"]
+Backend = Literal["engine", "transformers"]
 Device = Literal["auto", "cpu", "cuda"]
 Template = Literal["vicuna_v1", "llava_v1", "llava_v0"]
 Aspect = Literal["pad", "crop"]
 
 GPU_MODEL = "kaist-ai/volcano-7b"
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_LOCAL_ONLY = "model_base", "vision_tower", "quantize", "tiles", "template", "aspect", "kv_memory"
+MAX_PIXELS = 1280 * 1280  # the default, for models that take an image at any size
+ENGINE_ONLY = "vision_tower", "quantize", "template", "aspect", "kv_memory"
+_LOCAL_ONLY = *ENGINE_ONLY, "model_base", "tiles", "backend", "max_pixels", "trust_remote_code"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +33,13 @@ class ModelSettings:
     revision: str | None = None
     model_base: str | None = None
     vision_tower: str | None = None
+    backend: Backend | None = None
+    trust_remote_code: bool = False
     dtype: Dtype = "auto"
     quantize: Quantization | None = None
     device: Device = "auto"
     tiles: bool = False
+    max_pixels: int | None = None
     template: Template | None = None
     aspect: Aspect | None = None
     kv_memory: int | str | None = None
@@ -42,12 +48,14 @@ class ModelSettings:
     concurrency: int = 16
 
     def __post_init__(self) -> None:
+        _check_choice("backend", self.backend, Backend)
         _check_choice("dtype", self.dtype, Dtype)
         _check_choice("quantize", self.quantize, Quantization)
         _check_choice("device", self.device, Device)
         _check_choice("template", self.template, Template)
         _check_choice("aspect", self.aspect, Aspect)
         check_range("kv_memory", self.kv_bytes, 1)
+        check_range("max_pixels", self.max_pixels, 1)
         check_range("threads", self.threads, 1)
         check_range("concurrency", self.concurrency, 1)
         if self.endpoint is not None:
@@ -62,6 +70,12 @@ class ModelSettings:
             raise InputError(f"--kv-memory must be a size such as 4GB, not {self.kv_memory!r}")
         return int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
 
+    def refuse(self, what: str, *names: str) -> None:
+        """Raises if any of these settings is given, as `what` would ignore it."""
+        for name in names:
+            if getattr(self, name):
+                raise InputError(f"{flag(name)} has no use with {what}")
+
     def _check_endpoint(self, endpoint: str) -> None:
         url = urlsplit(endpoint)
         # The URL is printed and saved with the run, so it must hold no secret.
@@ -74,9 +88,7 @@ class ModelSettings:
             raise InputError("--endpoint must be a URL such as http://localhost:8000/v1")
         if self.model is None:
             raise InputError("--endpoint needs --model, the name that the server knows it by")
-        for name in _LOCAL_ONLY:
-            if getattr(self, name):
-                raise InputError(f"{flag(name)} is for local models and has no use with --endpoint")
+        self.refuse("--endpoint: it is for local models", *_LOCAL_ONLY)
 
 
 def take[Settings](kind: type[Settings], given: dict[str, Any]) -> Settings:

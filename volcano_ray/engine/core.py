@@ -1,135 +1,38 @@
-"""The engine core: one thread that takes requests, steps the model and returns the outputs."""
+"""The engine core: each step is scheduled, launched and read, two at a time on a GPU."""
 
 import asyncio
 import itertools
-import threading
-import time
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
-from volcano_ray.core.chat import Finish
-from volcano_ray.core.errors import SampleError, VolcanoError
-from volcano_ray.engine.layers.sampler import ReadTokens
+from volcano_ray.core.errors import SampleError
+from volcano_ray.engine.callers import Core
 from volcano_ray.engine.model_runner import ModelRunner
-from volcano_ray.engine.scheduling.scheduler import Limits, Scheduler, Step
-from volcano_ray.engine.scheduling.sequence import SampledToken, SequenceGroup
+from volcano_ray.engine.scheduling.scheduler import Limits, Scheduler
 from volcano_ray.models.families.base import Family
 
-_CACHED_OUTPUTS = 1024
-_FOLLOW_UP_SECONDS = 0.25
-_MOST_FAILURES_IN_A_ROW = 3
 
-
-class Output(NamedTuple):
-    tokens: list[SampledToken]
-    finish: Finish
-
-
-@dataclass(eq=False)
-class _Caller:
-    """One call of `generate`. Callers with equal groups all wait for the first one's."""
-
-    group: SequenceGroup
-    on_token: Callable[[SampledToken], None] | None
-    future: asyncio.Future[Output] = field(default_factory=asyncio.Future)
-
-
-type _Reply = tuple[asyncio.Future[Output], Output | BaseException]
-
-
-class EngineCore:
-    """Runs sequence groups in shared steps. Only `generate` may be called from other threads."""
-
+class EngineCore(Core):
     def __init__(
         self, family: Family, runner: ModelRunner, limits: Limits, thread: Executor
     ) -> None:
-        self.runner, self.counters = runner, runner.counters
-        self.scheduler = Scheduler(runner.capacity, limits, self.counters)
-        self._family, self._thread = family, thread
-        self._groups: dict[Hashable, SequenceGroup] = {}  # waiting or running, by key
-        self._callers: dict[SequenceGroup, list[_Caller]] = {}
-        self._outputs: OrderedDict[Hashable, Output] = OrderedDict()  # of recent groups, by key
-        self._replies: list[_Reply] = []  # not yet delivered
-        self._delivered: deque[tuple[int, threading.Event]] = deque()  # with the step of each
-        self._in_flight: deque[tuple[Step, ReadTokens]] = deque()  # launched steps: at most two
-        self._failures_in_a_row = 0
-        self._lock = threading.Lock()  # guards the next two
-        self._inbox: list[tuple[Callable[[_Caller], None], _Caller]] = []
-        self._looping = False
+        self.runner, self.scheduler = runner, Scheduler(runner.capacity, limits, runner.counters)
+        super().__init__(family, self.scheduler, runner.counters, thread)
 
-    async def generate(
-        self, group: SequenceGroup, on_token: Callable[[SampledToken], None] | None = None
-    ) -> Output:
-        """Runs a group to its end. `on_token` is called on the engine's thread."""
-        self._post(self._add, caller := _Caller(group, on_token))
-        try:
-            return await caller.future
-        except asyncio.CancelledError:
-            self._post(self._abort, caller)
-            raise
+    async def when_idle(self, work: Callable[[ModelRunner], None]) -> None:
+        """Runs other work on the model, on the engine's thread."""
+        await asyncio.wrap_future(self._thread.submit(work, self.runner))
 
-    def clear_caches(self) -> None:
-        """Forgets every prefix, tile and output. The engine must be idle."""
+    def load(self) -> dict[str, int]:
+        tree = self.scheduler.tree
+        in_use = tree.capacity - tree.available
+        return super().load() | {"kv_tokens_in_use": in_use, "kv_tokens": tree.capacity}
+
+    def _forget(self) -> None:
+        super()._forget()
         self.scheduler.reset()
         self.runner.tiles.clear()
-        self._outputs.clear()
-
-    def _post(self, action: Callable[[_Caller], None], caller: _Caller) -> None:
-        with self._lock:
-            self._inbox.append((action, caller))
-            if not self._looping:
-                self._thread.submit(self._loop)
-                self._looping = True
-
-    def _loop(self) -> None:
-        while True:
-            self._await_follow_ups()
-            with self._lock:
-                inbox, self._inbox = self._inbox, []
-                if not (inbox or self.scheduler.busy or self._in_flight):
-                    self._looping = False
-                    return
-            for action, caller in inbox:
-                try:
-                    action(caller)
-                except Exception as error:
-                    self._replies.append((caller.future, error))
-            try:
-                self._step()
-            except Exception as error:  # out of memory, say: nobody may be left waiting
-                self._fail_step(error)
-            # Otherwise the callers' turn comes while the device is busy with the next step.
-            if not self.scheduler.running or not self.scheduler.grace_steps:
-                self._deliver(self.counters.steps)
-
-    def _add(self, caller: _Caller) -> None:
-        key = caller.group.key
-        self.counters.requests += 1
-        if earlier := self._outputs.get(key) or self._groups.get(key):
-            self.counters.repeated_requests += 1
-            if caller.on_token:
-                for token in earlier.tokens:
-                    caller.on_token(token)
-        if isinstance(earlier, Output):
-            self._replies.append((caller.future, earlier))
-        elif earlier:
-            self._callers[earlier].append(caller)
-        else:
-            self._groups[key], self._callers[caller.group] = caller.group, [caller]
-            self.scheduler.add(caller.group)
-
-    def _abort(self, caller: _Caller) -> None:
-        group = self._groups.get(caller.group.key)
-        if group and caller in self._callers[group]:
-            self._callers[group].remove(caller)
-            if not self._callers[group]:
-                del self._callers[group], self._groups[group.key]
-                self.scheduler.remove(group)
 
     def _step(self) -> None:
         step = self.scheduler.schedule()
@@ -159,83 +62,3 @@ class EngineCore:
             if outcome is not None:
                 self._end(group, outcome)
         self._in_flight.popleft()
-
-    def _accept(
-        self, group: SequenceGroup, tokens: list[SampledToken | BaseException], draft: list[int]
-    ) -> Output | BaseException | None:
-        """Appends tokens for as long as the draft guessed them. Gives the outcome if it ends."""
-        for token, guess in itertools.zip_longest(tokens, draft):
-            if isinstance(token, BaseException):
-                return token
-            group.append(token)
-            self.counters.generated_tokens += 1
-            for caller in self._callers[group]:
-                if caller.on_token:
-                    caller.on_token(token)
-            if finish := self._finish_reason(group):
-                return Output(group.tokens, finish)
-            if token.id != guess:
-                break
-        return None
-
-    def _finish_reason(self, group: SequenceGroup) -> Finish | None:
-        if not group.sampling.ignore_eos:
-            if group.tokens[-1].id == self._family.end_id:
-                return "stop"
-            for stop in group.sampling.stop:
-                last = group.tokens[-len(stop.encode()) - 1 :]  # a token holds a byte at the least
-                text = self._family.codec.decode([token.id for token in last])
-                if stop in (text.lstrip() if len(last) == len(group.tokens) else text):
-                    return "stop"
-        return None if group.remaining else "length"
-
-    def _end(self, group: SequenceGroup, outcome: Output | BaseException) -> None:
-        self.scheduler.remove(group)
-        del self._groups[group.key]
-        if isinstance(outcome, Output) and not group.has_state:
-            self._outputs[group.key] = outcome
-            if len(self._outputs) > _CACHED_OUTPUTS:
-                self._outputs.popitem(last=False)
-        self._replies.extend((caller.future, outcome) for caller in self._callers.pop(group))
-
-    def _fail_step(self, error: Exception) -> None:
-        self._failures_in_a_row += 1
-        if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
-            # A lost GPU would otherwise fail row after row, faster than others answer them.
-            error = VolcanoError(f"the engine keeps failing. {type(error).__name__}: {error}")
-        launched = [g for step, _ in self._in_flight for g in step.to_sample if g in self._callers]
-        self._in_flight.clear()
-        for group in dict.fromkeys([*self.scheduler.reset(), *launched] or self._callers):
-            self._end(group, error)
-
-    def _deliver(self, step: int) -> None:
-        """Wakes each event loop once, since every waking takes the GIL from the engine."""
-        by_loop: dict[asyncio.AbstractEventLoop, list[_Reply]] = defaultdict(list)
-        for reply in self._replies:
-            by_loop[reply[0].get_loop()].append(reply)
-        self._replies.clear()
-        for loop, replies in by_loop.items():
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_resolve, replies, followed_up := threading.Event())
-                self._delivered.append((step, followed_up))
-
-    def _await_follow_ups(self) -> None:
-        """Lets answered callers make their next requests, before those prefixes are evicted."""
-        due = self.counters.steps - self.scheduler.grace_steps
-        deadline = time.monotonic() + _FOLLOW_UP_SECONDS
-        while self._delivered and self._delivered[0][0] <= due:
-            self._delivered.popleft()[1].wait(deadline - time.monotonic())
-
-
-def _resolve(replies: list[_Reply], followed_up: threading.Event) -> None:
-    """Runs in the callers' event loop. Sets `followed_up` once they have had their turn."""
-    for future, outcome in replies:
-        if future.cancelled():
-            continue
-        if isinstance(outcome, BaseException):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
-    # After the callers' turn, and the first of any tasks that they start.
-    soon = asyncio.get_running_loop().call_soon
-    soon(soon, soon, followed_up.set)

@@ -7,11 +7,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+from volcano_ray.core import thinking
 from volcano_ray.core.chat import (
     Completion,
     Conversation,
@@ -22,28 +23,22 @@ from volcano_ray.core.chat import (
     before_stop,
 )
 from volcano_ray.core.errors import TooLong
-from volcano_ray.engine.core import EngineCore
-from volcano_ray.engine.model_runner import ModelRunner
-from volcano_ray.engine.scheduling.scheduler import Limits
+from volcano_ray.engine.callers import Core
 from volcano_ray.engine.scheduling.sequence import Rank, SampledToken, SequenceGroup
-from volcano_ray.models.families.base import Family
 from volcano_ray.models.prompt import Piece, Prompt
+from volcano_ray.models.prompter import Prompter
 
 _RECENT_IMAGES = 4  # kept decoded after their last question, for follow-ups
 _MOST_CHARACTERS_PER_TOKEN = 128
 _ONE_STEP = Sampling(max_new_tokens=1, ignore_eos=True, logprobs=0)
 
 
-class Engine:
+class Engine[Kind: Prompter, Stepper: Core]:
     """A Generator that may be shared between threads and event loops."""
 
-    def __init__(
-        self, family: Family, runner: ModelRunner, limits: Limits, thread: Executor
-    ) -> None:
-        self.family = family
-        self.core = EngineCore(family, runner, limits, thread)
-        self.counters = runner.counters
-        self._thread, self._serials = thread, itertools.count()
+    def __init__(self, family: Kind, core: Stepper) -> None:
+        self.family, self.core, self.counters = family, core, core.counters
+        self._serials = itertools.count()
         self._decoders = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 2)), "images")
         self._lock = threading.Lock()  # guards the next two
         self._layouts = WeakKeyDictionary[Image, Future[Sequence[Piece] | None]]()
@@ -51,9 +46,17 @@ class Engine:
 
     async def generate(self, request: Request) -> Completion:
         asked_at = time.monotonic() if request.asked_at is None else request.asked_at
-        prompts = [await self.prompt(context) for context in request.contexts]
+        self.core.preparing.add(mark := object())
+        try:
+            prompts = [await self.prompt(context) for context in request.contexts]
+        finally:
+            self.core.preparing.remove(mark)
+        # Other stages have a few tokens for a verdict, or none, which thinking would use up.
+        may_think = request.stage == "answer" and not request.continuations
+        opening = thinking.OPEN if may_think and self.family.opens_thinking else ""
+        prompts = prompts if may_think else list(map(self.family.without_thinking, prompts))
         rank = Rank(-request.priority, asked_at, next(self._serials))
-        room = self.family.shape.context - max(len(prompt.keys) for prompt in prompts)
+        room = max(1, self.family.context - max(len(prompt.keys) for prompt in prompts))
         if request.continuations:
             return await self._score(request, prompts, rank, room)
         sampling = replace(
@@ -61,20 +64,23 @@ class Engine:
             max_new_tokens=min(request.sampling.max_new_tokens, room),
             stop=(*request.sampling.stop, *self.family.stops),
         )
-        tokens, finish = await self.core.generate(
-            SequenceGroup(prompts, sampling, request.blend, rank),
-            request.on_token and self._streamer(request.on_token),
+        sampled, finish = await self.core.generate(
+            SequenceGroup(prompts, sampling, request.blend, rank, opening=opening),
+            request.on_token and self._streamer(request.on_token, opening),
         )
+        whole = opening + self.family.codec.decode([token.id for token in sampled])
+        thought, text = thinking.split(whole)
         with_tokens = request.with_tokens or sampling.logprobs is not None
-        text = self.family.codec.decode([token.id for token in tokens])
-        if finish == "stop":
-            text = before_stop(text.lstrip(), sampling.stop)
+        tokens = list(map(self._detokenizer(), sampled)) if with_tokens else []
+        if whole.lstrip().startswith(thinking.OPEN):
+            tokens = list(itertools.chain(*map(thinking.AnswerFilter(opening), tokens)))
         return Completion(
-            text=text.strip(),
+            text=(before_stop(text, sampling.stop) if finish == "stop" else text).strip(),
             finish=finish,
             prompt_tokens=sum(len(prompt.keys) for prompt in prompts),
-            new_tokens=len(tokens),
-            tokens=tuple(map(self._detokenizer(), tokens)) if with_tokens else (),
+            new_tokens=len(sampled),
+            tokens=tuple(tokens),
+            thinking=thought,
         )
 
     async def _score(
@@ -83,7 +89,7 @@ class Engine:
         """Runs one step after each distinct prefix of the continuations, all together."""
         continuations = [tuple(self.family.answer_ids(text)) for text in request.continuations]
         if (excess := max(map(len, continuations)) - room) > 0:
-            context = self.family.shape.context
+            context = self.family.context
             raise _too_long(f"{context + excess:,} tokens with its continuation", context)
         next_ids: dict[tuple[int, ...], dict[int, None]] = {}  # by prefix
         for ids in continuations:
@@ -111,35 +117,25 @@ class Engine:
 
     async def prompt(self, chat: Conversation) -> Prompt:
         """Tokenises a conversation. One that is too long is refused, and never cut."""
-        context = self.family.shape.context
+        context = self.family.context
         characters = len(chat.system or "") + sum(len(turn.text) for turn in chat.turns)
         if characters > context * _MOST_CHARACTERS_PER_TOKEN:  # too long even to tokenise
             raise _too_long(f"{characters:,} characters", context)
         layouts = {image: await self.layout(image) for image in chat.images}
-        prompt = self.family.prompt(chat, layouts)
+        if self.family.is_slow:
+            made = self._decoders.submit(self.family.prompt, chat, layouts)
+            prompt = await asyncio.wrap_future(made)
+        else:
+            prompt = self.family.prompt(chat, layouts)
         if len(prompt.keys) >= context:
             raise _too_long(f"{len(prompt.keys):,} tokens", context)
         return prompt
 
     def clear_caches(self) -> None:
         """Waits until the engine is idle, then forgets every image, prefix and result."""
-        self._thread.submit(self.core.clear_caches).result()
+        self.core.clear_caches()
         with self._lock:
             self._layouts.clear()
-
-    async def when_idle(self, work: Callable[[ModelRunner], None]) -> None:
-        """Runs other work on the model, on the engine's thread."""
-        await asyncio.wrap_future(self._thread.submit(work, self.core.runner))
-
-    def load(self) -> dict[str, int]:
-        """Queue lengths and KV use. Does not wait for the engine, so they may be a step apart."""
-        scheduler = self.core.scheduler
-        return {
-            "waiting_requests": len(scheduler.waiting),
-            "running_requests": len(scheduler.running),
-            "kv_tokens_in_use": scheduler.tree.capacity - scheduler.tree.available,
-            "kv_tokens": scheduler.tree.capacity,
-        }
 
     async def layout(self, image: Image) -> Sequence[Piece]:
         """An image's tiles and the tokens around them. Each image is decoded once, in a thread."""
@@ -162,13 +158,20 @@ class Engine:
         text_of = self.family.codec.stream()
         return lambda token: Token(token.id, text_of(token.id), *token[1:])
 
-    def _streamer(self, on_token: Callable[[Token], None]) -> Callable[[SampledToken], None]:
-        """Passes tokens from the engine's thread to the caller's event loop."""
+    def _streamer(
+        self, on_token: Callable[[Token], None], opening: str
+    ) -> Callable[[SampledToken], None]:
+        """Passes the answer's tokens from the engine's thread to the caller's event loop."""
         loop, with_text = asyncio.get_running_loop(), self._detokenizer()
+        of_answer = thinking.AnswerFilter(opening)
+
+        def hear(token: SampledToken) -> None:
+            for each in of_answer(with_text(token)):
+                on_token(each)
 
         def send(token: SampledToken) -> None:
             with suppress(RuntimeError):  # the caller's loop has closed
-                loop.call_soon_threadsafe(lambda: on_token(with_text(token)))
+                loop.call_soon_threadsafe(hear, token)
 
         return send
 

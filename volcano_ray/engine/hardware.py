@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import platform
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,7 @@ from volcano_ray.core.errors import InputError
 from volcano_ray.core.settings import Device, Dtype, ModelSettings
 from volcano_ray.engine import cuda_faults
 from volcano_ray.engine.scheduling.scheduler import Limits
+from volcano_ray.models.identity import pin
 from volcano_ray.models.shape import DecoderShape
 
 GIB = 2**30
@@ -18,6 +20,7 @@ _GPU_WORKING_BYTES = 1.5 * GIB  # a full step's activations, logits and recorded
 _GPU_POOL_SHARE = 0.92
 _LEAST_POOL_TOKENS = 1024
 _MOST_POOL_TOKENS = 2**21
+_LONG_PROMPT = 8192
 
 # Also for plain torch on a GPU, whose attention holds masks and scores in memory.
 CPU_LIMITS = Limits(
@@ -37,6 +40,26 @@ TRITON_LIMITS = Limits(
     plans_ahead=True,
 )
 VISION_BATCH = {"cpu": 1, "cuda": 16}
+
+
+def settled(settings: ModelSettings) -> ModelSettings:
+    """The settings with every automatic choice filled in."""
+    device = choose_device(settings.device)
+    return replace(
+        pin(settings, has_gpu=device.type == "cuda"),
+        device="cuda" if device.type == "cuda" else "cpu",
+        dtype=choose_dtype(settings.dtype, device),
+    )
+
+
+def prepare(device: torch.device, threads: int | None) -> None:
+    """To be called on the thread that will run the model."""
+    if threads:
+        torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        _keep_freed_memory()
 
 
 def choose_device(asked: Device) -> torch.device:
@@ -101,7 +124,7 @@ def free_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
-def keep_freed_memory() -> None:
+def _keep_freed_memory() -> None:
     """Stops glibc from returning a CPU step's activations to the system, to fault in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # as malloc.h numbers them
@@ -110,7 +133,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Gives back what loading used in passing, which `keep_freed_memory` would hold for ever."""
+    """Gives back what loading used in passing, which `_keep_freed_memory` would hold for ever."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -143,6 +166,6 @@ def pool_tokens(
         size: float = asked
     elif device.type == "cuda":
         size = free * _GPU_POOL_SHARE
-    else:  # room for RVD's three sequences at full length, and never most of the machine
-        size = min(max(_CPU_POOL_BYTES, 3 * shape.context * per_token), free / 2)
+    else:  # room for RVD's three long sequences, and never most of the machine
+        size = min(max(_CPU_POOL_BYTES, 3 * min(shape.context, _LONG_PROMPT) * per_token), free / 2)
     return min(int(size) // per_token, _MOST_POOL_TOKENS)

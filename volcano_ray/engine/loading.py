@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from volcano_ray.core.settings import ModelSettings
 from volcano_ray.engine import hardware
+from volcano_ray.engine.core import EngineCore
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.kernels import Kernels, Replay, self_check
 from volcano_ray.engine.kernels.torch_kernels import TorchKernels
@@ -20,19 +20,13 @@ from volcano_ray.engine.scheduling.scheduler import Limits
 from volcano_ray.models.families import family_of
 from volcano_ray.models.families.base import Family
 from volcano_ray.models.loading.checkpoint import open_checkpoint
-from volcano_ray.models.loading.identity import pin
 from volcano_ray.models.loading.weights import Weights
 from volcano_ray.models.shape import DecoderShape
 
 
-def load_engine(settings: ModelSettings) -> tuple[Engine, ModelSettings]:
+def load_engine(settings: ModelSettings) -> tuple[Engine[Family, EngineCore], ModelSettings]:
     """Loads a model. Also gives the settings with every automatic choice filled in."""
-    device = hardware.choose_device(settings.device)
-    settings = replace(
-        pin(settings, has_gpu=device.type == "cuda"),
-        device="cuda" if device.type == "cuda" else "cpu",
-        dtype=hardware.choose_dtype(settings.dtype, device),
-    )
+    settings = hardware.settled(settings)
     checkpoint = open_checkpoint(settings)
     return build_engine(
         family_of(checkpoint, settings), checkpoint.read_weights, settings
@@ -44,7 +38,7 @@ def build_engine(
     read_weights: Callable[[], Weights],
     settings: ModelSettings,
     limits: Limits | None = None,
-) -> Engine:
+) -> Engine[Family, EngineCore]:
     """An engine over the given weights. `settings` must name its device and dtype."""
     device = hardware.choose_device(settings.device)
     free = hardware.free_bytes(device)
@@ -55,19 +49,14 @@ def build_engine(
     runner = thread.submit(_load, family, weights, settings, device).result()
     has_triton = runner.decoder.kernels.name == "Triton"
     limits = limits or (hardware.TRITON_LIMITS if has_triton else hardware.CPU_LIMITS)
-    return Engine(family, runner, limits, thread)
+    return Engine(family, EngineCore(family, runner, limits, thread))
 
 
 @torch.inference_mode()
 def _load(
     family: Family, weights: Weights, settings: ModelSettings, device: torch.device
 ) -> ModelRunner:
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    else:
-        hardware.keep_freed_memory()
+    hardware.prepare(device, settings.threads)
     shape, dtype, quantize = family.shape, getattr(torch, settings.dtype), bool(settings.quantize)
     choose = partial(_checked_kernels, shape, device, dtype, quantize)
     with ThreadPoolExecutor(1, "compiler") as beside:
@@ -81,7 +70,7 @@ def _load(
     if kernels.name == "Numba":
         from volcano_ray.engine.kernels.cpu import tower
 
-        tower.speed_up(vision.vision, quantize)
+        tower.speed_up(vision.tower, quantize)
     hardware.return_freed_memory()
     capacity = hardware.pool_tokens(settings.kv_bytes, shape, dtype, device)
     runner = ModelRunner(decoder, vision, capacity, hardware.VISION_BATCH[device.type])

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from volcano_ray.engine.kernels import Replay
+from volcano_ray.engine.kernels.torch_kernels import turn_heads
 from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.engine.layers.decoder import Decoder
-from volcano_ray.engine.layers.rotary import rotations
+from volcano_ray.engine.layers.rotary import Rotary
 from volcano_ray.engine.layers.sampler import ReadTokens, sample_tokens
 from volcano_ray.engine.layers.tile_cache import TileCache
 from volcano_ray.engine.scheduling.plan import ImageRows, plan
 from volcano_ray.engine.scheduling.scheduler import Counters, Step
-from volcano_ray.models.prompt import Prompt
+from volcano_ray.models.prompt import Prompt, rotary_positions
 
 
 class ModelRunner:
@@ -44,12 +45,12 @@ class ModelRunner:
         self.counters.attended_keys += len(packed.key_slots)
         if self.pool.is_cpu:
             while_busy()
-        hidden = self.embed(packed.ids, packed.image_rows)
-        states = self.replay(packed, hidden) if self.replay else None
+        hidden, *deepstack = self.embed(packed.ids, packed.image_rows)
+        states = self.replay(packed, hidden) if self.replay and not deepstack else None
         if states is None:
             wanted = to_device(packed.logit_rows, self.pool.device)
             attend = self.decoder.kernels.attention(packed)
-            states = self.decoder.forward(hidden, self.pool, attend, wanted)
+            states = self.decoder.forward(hidden, self.pool, attend, wanted, deepstack)
         read: ReadTokens = list
         if step.to_sample:
             self._sampled, read = sample_tokens(self.decoder.head(states), step.sampled_rows)
@@ -57,18 +58,24 @@ class ModelRunner:
             while_busy()
         return read
 
-    def embed(self, ids: np.ndarray, image_rows: list[ImageRows]) -> Tensor:
-        """The decoder's input. A negative id indexes the last step's tokens, from their end."""
+    def embed(self, ids: np.ndarray, image_rows: list[ImageRows]) -> list[Tensor]:
+        """The decoder's input, and its deepstack if there is an image.
+
+        A negative id indexes the last step's tokens, from their end.
+        """
         tokens = to_device(ids, self.pool.device)
         if ids.min() < 0:
             tokens = tokens.where(tokens >= 0, self._sampled[tokens.clamp(max=0)])
         hidden = self.decoder.embedding.index_select(0, tokens)
+        deepstack_layers = self.decoder.shape.deepstack_layers if image_rows else 0
+        inputs = [hidden, *(torch.zeros_like(hidden) for _ in range(deepstack_layers))]
         features = self.tiles.features([span.tile for span in image_rows])
         for (row, _, offset, length), of_tile in zip(image_rows, features, strict=True):
-            hidden[row : row + length] = of_tile[offset : offset + length]
+            for each, part in zip(inputs, of_tile.chunk(len(inputs), 1), strict=True):
+                each[row : row + length] = part[offset : offset + length]
             self.counters.image_tokens += length
         self.counters.vision_passes = self.tiles.passes
-        return hidden
+        return inputs
 
 
 @torch.inference_mode()
@@ -83,14 +90,12 @@ def probe_attention(
     shape, device = runner.decoder.shape, runner.pool.device
     ids = np.array([max(key, 0) for key in (*prompt.keys, *answer[:-1])], np.int32)
     image_rows = [ImageRows(row, tile, 0, tile.length) for row, tile in prompt.tiles]
-    turns = torch.view_as_complex(rotations(shape, device))[: len(ids), None]
+    turns = Rotary(shape, device)(to_device(rotary_positions(prompt.tiles, len(ids)), device))
     positions = torch.arange(len(ids), device=device)
     later = positions > positions[-len(answer) :, None]
 
-    def attend(qkv: Tensor, _: Tensor) -> Tensor:
-        wide = qkv.float()
-        turning = wide[:, : shape.heads + shape.kv_heads]
-        torch.view_as_complex(turning.unflatten(-1, (-1, 2))).mul_(turns)
+    def attend(qkv: Tensor, cache: Tensor, norms: Tensor | None = None) -> Tensor:
+        turn_heads(shape, wide := qkv.float(), turns, norms)
         q, *kv = wide.transpose(0, 1).split([shape.heads, shape.kv_heads, shape.kv_heads])
         k, v = (each.repeat_interleave(shape.heads // shape.kv_heads, 0) for each in kv)
         scores = q[:, -len(answer) :] @ k.mT * shape.head_size**-0.5
@@ -98,4 +103,5 @@ def probe_attention(
         mixed = functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)
         return mixed[0].transpose(0, 1).reshape(len(ids), -1).to(qkv.dtype)
 
-    runner.decoder.forward(runner.embed(ids, image_rows), runner.decoder.new_pool(0), attend)
+    hidden, *deepstack = runner.embed(ids, image_rows)
+    runner.decoder.forward(hidden, runner.decoder.new_pool(0), attend, deepstack=deepstack)

@@ -64,6 +64,8 @@ async def answer(
         raise MethodError(with_users_lines(error)) from error
     named = {"mode": mode.name}  # first in the trace, and not the method's to change
     trace = named | found.trace | named | {"truncated": calls.truncated, "usage": calls.usage}
+    if calls.thinking:
+        trace["thinking"] = calls.thinking
     completion = _cut(calls.completion_of(found.text), stop)
     return Answer(completion.text, trace, completion)
 
@@ -82,6 +84,7 @@ class _Calls:
     candidates: dict[str, Completion] = field(default_factory=dict)  # by their text
     faults: list[VolcanoError] = field(default_factory=list)  # the generator's, which end a run
     asked_at: float = field(default_factory=time.monotonic)
+    thinking: str = ""  # before the first answer that had any
     truncated: list[str] = field(default_factory=list)
     usage: dict[str, int] = field(
         default_factory=lambda: {"calls": 0, "prompt_tokens": 0, "new_tokens": 0}
@@ -116,6 +119,7 @@ class _Calls:
             raise
         if is_candidate:
             self.candidates.setdefault(completion.text, completion)
+            self.thinking = self.thinking or completion.thinking
         self.usage["calls"] += 1
         self.usage["prompt_tokens"] += completion.prompt_tokens
         self.usage["new_tokens"] += completion.new_tokens

@@ -14,7 +14,7 @@ from volcano_ray.core.options import REQUIRED, Parameter
 from volcano_ray.core.settings import ModelSettings, check_range, flag
 from volcano_ray.core.trace import jsonable
 from volcano_ray.methods import OPTIONS, default_mode, load_mode
-from volcano_ray.models.loading.identity import is_trained_for_volcano
+from volcano_ray.models.identity import is_trained_for_volcano
 
 
 @dataclass(frozen=True, init=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
@@ -12,6 +12,8 @@ import numpy as np
 
 from volcano_ray.core.chat import Conversation, Image
 from volcano_ray.models.text import TextCodec
+
+AXES = 3  # of a rotary position: time, row and column. Text has the same number on each
 
 
 class Box(NamedTuple):
@@ -22,21 +24,67 @@ class Box(NamedTuple):
     right: float = 1
     bottom: float = 1
 
+    @classmethod
+    def cells(cls, rows: int, columns: int) -> list[Box]:
+        return [
+            cls(column / columns, row / rows, (column + 1) / columns, (row + 1) / rows)
+            for row in range(rows)
+            for column in range(columns)
+        ]
 
-@dataclass(frozen=True)
+    @classmethod
+    def square(cls, side: int, size: tuple[int, int]) -> Box:
+        """In the middle of a photo of this width and height."""
+        across, down = (side / each / 2 for each in size)
+        return cls(0.5 - across, 0.5 - down, 0.5 + across, 0.5 + down)
+
+
+class Grid(NamedTuple):
+    """From `start` on, a tile's positions show `box`, row by row."""
+
+    start: int
+    rows: int
+    columns: int
+    box: Box = Box()
+    newlines: int = 0  # positions after each row
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * (self.columns + self.newlines)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tile:
-    """One input of the vision tower. Its `length` positions end with its grid, row by row."""
+    """One input of the vision tower, which gives `length` positions."""
 
     key: int  # negative, so that it is no token's id
     length: int
     pixels: np.ndarray = field(compare=False, repr=False)
-    box: Box = field(default=Box(), compare=False)
+    grids: Sequence[Grid] = field(compare=False)
+    size: tuple[int, ...] = ()  # what else the family's tower must be told
+    has_axes: bool = False  # its rotary positions go by row and column
 
-    @classmethod
-    def of(cls, identity: str, length: int, pixels: np.ndarray, box: Box) -> Tile:
-        """Keyed by `identity`, which must cover the image's content and all that was done to it."""
-        key = -1 - int.from_bytes(hashlib.sha256(identity.encode()).digest())
-        return cls(key, length, pixels, box)
+    @property
+    def skipped(self) -> int:
+        """By how much it puts the rotary positions of later tokens behind their indices."""
+        return self.length - max(self.grids[0].rows, self.grids[0].columns) if self.has_axes else 0
+
+
+def tile_key(identity: str) -> int:
+    """`identity` must cover the image's content and all that was done to it."""
+    return -1 - int.from_bytes(hashlib.sha256(identity.encode()).digest())
+
+
+def rotary_positions(tiles: Iterable[tuple[int, Tile]], length: int) -> np.ndarray:
+    """Of a sequence's first tokens: [length, AXES]."""
+    positions = np.arange(length, dtype=np.int32)[:, None].repeat(AXES, 1)
+    for start, tile in tiles:
+        if tile.has_axes and start < length:
+            own = positions[start : start + tile.length]
+            rows, columns = np.divmod(np.arange(len(own)), tile.grids[0].columns)
+            own[:] = own[0] + np.column_stack([0 * rows, rows, columns])
+            positions[start + tile.length :] -= tile.skipped
+    return positions
 
 
 type Piece = str | int | Tile  # text, a control token's id, or a tile
@@ -45,7 +93,7 @@ type Layouts = Mapping[Image, Sequence[Piece]]  # what stands for each image in 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatTemplate:
-    """How a family writes a conversation. The engine, training and exported models all follow it.
+    """LLaVA-1.5's and SmolVLM's prompts. The engine, training and exported models all follow it.
 
     A message is its role's label, its images, its text and its role's ending.
     """
@@ -73,6 +121,11 @@ class ChatTemplate:
 class Prompt:
     keys: tuple[int, ...]  # token ids, and a tile's key at each of its positions
     tiles: tuple[tuple[int, Tile], ...] = ()  # with the position where each starts
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for prompts with equal outputs. It holds no pixels."""
+        return self.keys
 
     @classmethod
     def assemble(cls, pieces: Iterable[Piece], codec: TextCodec) -> Prompt:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -53,6 +53,24 @@ class TextCodec:
         """Token ids, with nothing added: write a space for SentencePiece's leading marker."""
         is_short = len(text) <= _LONGEST_KEPT  # the system prompt comes with every request
         return list(self._encode_again(text)) if is_short else _encode(self._plain, text)
+
+    def markup(self, text: str) -> list[int]:
+        """Token ids of our own text, in which control tokens count."""
+        return self._full.encode(text, add_special_tokens=False).ids
+
+    def with_marker(self, text: str, *, is_first: bool) -> str:
+        """Adds a space where the tokenizer would: at a prompt's start, or after a control token."""
+        return f" {text}" if text and self._marks[is_first, text[0] == " "] else text
+
+    @cached_property
+    def _marks(self) -> dict[tuple[bool, bool], bool]:
+        control = next(iter(self._full.get_added_tokens_decoder().values())).content
+        return {
+            (not before, word != "a"): self.markup(before + word)
+            != self.markup(before) + self.encode(word)
+            for before in ("", control)
+            for word in ("a", " a")
+        }
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._full.decode(ids, skip_special_tokens=True)

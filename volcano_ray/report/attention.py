@@ -1,21 +1,22 @@
 """Section 5 of the Volcano paper: how a text's tokens attend to the image, and where."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from volcano_ray.core.chat import Conversation
-from volcano_ray.core.errors import SampleError
+from volcano_ray.core.errors import InputError, SampleError
+from volcano_ray.engine.core import EngineCore
 from volcano_ray.engine.engine import Engine
 from volcano_ray.engine.model_runner import probe_attention
-from volcano_ray.models.prompt import Tile
+from volcano_ray.models.prompt import Grid, Tile
 
-SIDE = 96  # of a map over the photo; a multiple of both families' grids
+SIDE = 96  # of a map over the photo
 _TOP = 3
 
 
@@ -57,29 +58,38 @@ class Attention:
     def on_photo(self, weights: np.ndarray) -> np.ndarray:
         """From [..., positions] to [..., SIDE, SIDE]. What a crop left out is 0."""
         painted = np.zeros((*weights.shape[:-1], SIDE, SIDE), np.float32)
-        centres, end = (np.arange(SIDE) + 0.5) / SIDE, 0
-        for tile in self.tiles:
-            cells, (left, top, right, bottom) = math.isqrt(tile.length), tile.box
-            end += tile.length
-            grid = weights[..., end - cells**2 : end].reshape(*weights.shape[:-1], cells, cells)
-            rows, columns = (
-                np.floor((centres - low) / (high - low) * cells).astype(int).clip(-1, cells)
-                for low, high in ((top, bottom), (left, right))
-            )
-            bordered = np.pad(grid, [*[(0, 0)] * (grid.ndim - 2), (0, 1), (0, 1)])  # -1 is 0 too
-            painted = np.maximum(painted, bordered[..., rows[:, None], columns])
+        starts = accumulate((tile.length for tile in self.tiles), initial=0)
+        for start, tile in zip(starts, self.tiles, strict=False):
+            for grid in tile.grids:
+                own = weights[..., start + grid.start : start + grid.end]
+                painted = np.maximum(painted, _spread(own, grid))
         return painted
+
+
+def _spread(weights: np.ndarray, grid: Grid) -> np.ndarray:
+    """One grid's weights over the whole photo."""
+    cells = weights.reshape(*weights.shape[:-1], grid.rows, grid.columns + grid.newlines)
+    centres, (left, top, right, bottom) = (np.arange(SIDE) + 0.5) / SIDE, grid.box
+    rows, columns = (
+        np.floor((centres - low) / (high - low) * count).astype(int).clip(-1, count)
+        for low, high, count in ((top, bottom, grid.rows), (left, right, grid.columns))
+    )
+    margins = [*[(0, 0)] * (cells.ndim - 2), (0, 1), (0, 1)]  # so that index -1 is 0 too
+    return np.pad(cells[..., : grid.columns], margins)[..., rows[:, None], columns]
 
 
 async def attention_of(engine: Engine, chat: Conversation, text: str) -> Attention:
     """The attention of `text`, given as the answer, to the conversation's first image."""
-    prompt, family = await engine.prompt(chat), engine.family
-    answer = family.answer_ids(text)[: family.shape.context - len(prompt.keys)]
+    if not isinstance(core := engine.core, EngineCore):
+        raise InputError("explain needs the engine: --backend transformers shows no attention")
+    family = engine.family
+    prompt = family.without_thinking(await engine.prompt(chat))
+    answer = family.answer_ids(text)[: family.context - len(prompt.keys)]
     if not text or not prompt.tiles:
         raise SampleError("there is no attention to show: it needs an image, and a text")
     first = {piece for piece in await engine.layout(chat.images[0]) if isinstance(piece, Tile)}
-    placed = prompt.tiles[: len(first)]
+    placed = prompt.tiles[: len(first.intersection(tile for _, tile in prompt.tiles))]
     pool = LayerPool([row + at for row, tile in placed for at in range(tile.length)])
-    await engine.when_idle(partial(probe_attention, prompt=prompt, answer=answer, take=pool.add))
+    await core.when_idle(partial(probe_attention, prompt=prompt, answer=answer, take=pool.add))
     tokens = list(map(family.codec.stream(), answer))
     return Attention(tokens, pool.pooled(), [tile for _, tile in placed])

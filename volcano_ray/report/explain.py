@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 STAGES = ("initial answer", "feedback")
 _SALIENT_TOKENS = 3
 _SMALL_WORDS = {"a", "an", "and", "are", "in", "is", "of", "the"}  # their maps explain little
-_OF_ONE_MODEL = "revision endpoint model_base vision_tower template aspect tiles".split()
+_OF_ONE_MODEL = "revision endpoint model_base vision_tower template aspect tiles max_pixels".split()
 SATURATION = 0.995  # the quantile at which colours end
 _NEEDS_FEEDBACK = "`explain` needs the feedback of a Volcano mode, with at least one round"
 

@@ -20,15 +20,18 @@ from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.models.loading.repository import Repository
 from volcano_ray.runs.folder import RunFolder
 
-_SPEED_ONLY = ("device", "kv_memory", "threads", "concurrency")
+_SPEED_ONLY = ("device", "kv_memory", "threads", "concurrency", "trust_remote_code")
+# Recorded only where they differ from these, so that a run's default folder keeps its name.
+_IMPLIED = {"quantize": None, "backend": "engine", "max_pixels": None}
 _MODELS = ("model", "model_base", "vision_tower")
 
 
 def identify(task: str, model: ModelSettings | None, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """A manifest: all that can change a result, and no path that a job's upload would change."""
     settings = {k: v for k, v in asdict(model).items() if k not in _SPEED_ONLY} if model else {}
-    if not settings.get("quantize"):  # so that a run's default folder keeps its name
-        settings.pop("quantize", None)
+    settings = {
+        k: v for k, v in settings.items() if k not in _IMPLIED or v not in (None, _IMPLIED[k])
+    }
     used = [key for key in _MODELS if settings.get(key) and not settings["endpoint"]]
     revisions = {key: Repository(settings[key]).revision() for key in used if key != "model"}
     return {
@@ -127,7 +130,7 @@ def run_location(out: str | None, manifest: Mapping[str, Any], rows: str | None 
 
 
 def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    then, now = ({"quantize": None} | _comparable(each) for each in (saved, wanted))
+    then, now = (_IMPLIED | _comparable(each) for each in (saved, wanted))
     if (used := saved.get("dtypes")) and [now["dtype"]] in (["auto"], used):
         del now["dtype"]  # the run goes on in the one that it began in
     changed = (key for key in now if key in then and then[key] != now[key])

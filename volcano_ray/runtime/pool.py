@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.settings import ModelSettings
 from volcano_ray.methods.settings import MethodSettings
-from volcano_ray.models.loading.identity import pin
+from volcano_ray.models.identity import pin
 from volcano_ray.runtime.grouping import BlockSize
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.ledger import Ledger

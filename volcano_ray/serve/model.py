@@ -53,7 +53,7 @@ class Model:
         self._engine = cast("Engine", self._replica.generator)
         self._free_blocks, self._streams = blocks, 0
         self._fault: VolcanoError | None = None
-        self._metrics = Metrics(self._replica.counters(), self._engine.load())
+        self._metrics = Metrics(self._replica.counters(), self._engine.core.load())
         self._reporting: asyncio.Task[None] | None = None
 
     async def check_health(self) -> None:
@@ -151,9 +151,9 @@ class Model:
         family = self._engine.family
         text_of = None if asked.logprobs is None else family.codec.piece
         assert asked.method.mode
-        return Replies(asked.method.mode, (*asked.stop, *family.stops), family.end_id, text_of)
+        return Replies(asked.method.mode, (*asked.stop, *family.stops), family.end_ids, text_of)
 
     async def _report(self) -> None:
         while True:
-            self._metrics.update(self._replica.counters(), self._engine.load())
+            self._metrics.update(self._replica.counters(), self._engine.core.load())
             await asyncio.sleep(_SECONDS_BETWEEN_METRICS)

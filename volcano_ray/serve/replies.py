@@ -13,11 +13,15 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
 class Replies:
     def __init__(
-        self, mode: Mode, stops: Sequence[str], end_id: int, text_of: Callable[[int], str] | None
+        self,
+        mode: Mode,
+        stops: Sequence[str],
+        end_ids: Sequence[int],
+        text_of: Callable[[int], str] | None,
     ) -> None:
         """`text_of` a token is given where log-probabilities are wanted."""
         self._withholds, self._weighs = not mode.streams, "alpha" in mode.trace_keys
-        self._stops, self._end_id, self._text_of = stops, end_id, text_of
+        self._stops, self._end_ids, self._text_of = stops, end_ids, text_of
         self._heard = self._sent = ""
         self._stage, self._round = "answer", 0
 
@@ -82,7 +86,7 @@ class Replies:
                 _entry(token.text, token.logprob or 0.0)
                 | {"top_logprobs": [_entry(self._text_of(id), p) for id, p in token.alternatives]}
                 for token in tokens
-                if token.id != self._end_id
+                if token.id not in self._end_ids
             ]
             logprobs = {"content": entries, "refusal": None}
         return {"choices": [{"index": 0, **content, "logprobs": logprobs, "finish_reason": finish}]}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError, VolcanoError
 from volcano_ray.core.settings import CPU_MODEL, ModelSettings
-from volcano_ray.models.loading.identity import pin
+from volcano_ray.models.identity import pin
 from volcano_ray.runtime.nodes import cluster_nodes, say_if_taken, usable_gpus
 from volcano_ray.runtime.pool import cpu_replicas
 from volcano_ray.train.worker import CHECKPOINTS, TrainLoop

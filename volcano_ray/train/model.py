@@ -14,6 +14,7 @@ from volcano_ray.engine.hardware import VISION_BATCH, can_use_numba
 from volcano_ray.engine.layers.tile_cache import TileCache
 from volcano_ray.models.families.base import Family, Vision
 from volcano_ray.models.loading.weights import Weights
+from volcano_ray.models.shape import DecoderShape
 from volcano_ray.train.packing import Pack
 from volcano_ray.train.recipe import Recipe
 
@@ -21,13 +22,15 @@ from volcano_ray.train.recipe import Recipe
 class FrozenTower:
     """The vision tower. Each worker has all of it, outside ZeRO, and runs it only for images."""
 
-    def __init__(self, vision: Vision) -> None:
-        self._like = next(vision.vision.parameters())
+    def __init__(self, vision: Vision, shape: DecoderShape) -> None:
+        self._like = next(vision.tower.parameters()).new_empty(0)
         if can_use_numba(self._like.device):
             from volcano_ray.engine.kernels.cpu.tower import speed_up
 
-            speed_up(vision.vision)
-        self._width = vision.projector[0].in_features
+            speed_up(vision.tower)
+        first = next(vision.projector.parameters(), None)
+        unprojected = shape.width * (1 + shape.deepstack_layers)
+        self._width = unprojected if first is None else first.shape[1]
         self._tiles = TileCache(vision.patches, self._like, VISION_BATCH[self._like.device.type])
 
     @torch.no_grad()
@@ -45,7 +48,7 @@ class TrainableModel(nn.Module):
 
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
         super().__init__()
-        shape = family.shape
+        self._shape = shape = family.shape
         with no_init_weights():
             self.text = AutoModel.from_config(
                 family.config.text_config, dtype=dtype, attn_implementation="sdpa"
@@ -61,14 +64,18 @@ class TrainableModel(nn.Module):
             return torch.tensor(values, dtype=torch.int64, device=features.device)
 
         image_rows = [row + at for row, tile in pack.tiles for at in range(tile.length)]
-        hidden = self.text.embed_tokens(indices(pack.ids)).index_copy(
-            0, indices(image_rows), self.projector(features)[: len(image_rows)]
-        )
+        first, *deepstack = self.projector(features)[: len(image_rows)].split(self._shape.width, 1)
+        hidden = self.text.embed_tokens(indices(pack.ids)).index_copy(0, indices(image_rows), first)
+        is_image = hidden.new_zeros(1, len(hidden), dtype=torch.bool)
+        is_image[0, image_rows] = True
+        added = {"visual_pos_masks": is_image, "deepstack_visual_embeds": deepstack}
+        positions = indices(pack.positions).T
         states = self.text(
             inputs_embeds=hidden[None],
-            position_ids=indices(pack.positions)[None],
+            position_ids=positions[:, None] if self._shape.rope_axes else positions[:1],
             attention_mask=torch.from_numpy(pack.visibility()).to(features.device)[None, None],
             use_cache=False,
+            **added if deepstack else {},
         ).last_hidden_state[0]
         rows, tokens = indices(pack.targets).view(-1, 2).T
         return functional.cross_entropy(self.head(states[rows]).float(), tokens, reduction="sum")
@@ -109,7 +116,7 @@ def load_trainable(
     model.projector = vision.projector.requires_grad_(True)
     if recipe.gradient_checkpointing:
         model.text.gradient_checkpointing_enable({"use_reentrant": False})
-    return model.train(), FrozenTower(vision)
+    return model.train(), FrozenTower(vision, family.shape)
 
 
 def lora_config(recipe: Recipe) -> dict[str, Any]:
@@ -124,4 +131,5 @@ def optimiser_for(model: TrainableModel, recipe: Recipe) -> torch.optim.Optimize
         {"params": [each for each in decoder if each.requires_grad]},
         {"params": list(model.projector.parameters()), "lr": projector_rate},
     ]
+    groups = [group for group in groups if group["params"]]
     return torch.optim.AdamW(groups, recipe.peak_rate, weight_decay=recipe.weight_decay, fused=True)

@@ -17,7 +17,7 @@ from volcano_ray.core.chat import Conversation, Image, Turn
 from volcano_ray.core.images import load_image
 from volcano_ray.core.sample import ImageSource, Sample
 from volcano_ray.models.families.base import Family
-from volcano_ray.models.prompt import Piece, Prompt, Tile
+from volcano_ray.models.prompt import AXES, Piece, Prompt, Tile, rotary_positions
 
 _ROOT = -1
 
@@ -47,7 +47,8 @@ class Tokeniser:
         examples = []
         for at in (at for at in range(1, len(turns), 2) if turns[at].text):
             prompt = self._family.prompt(Conversation(turns[:at], record.system), self._layouts)
-            answer = [*self._family.answer_ids(turns[at].text), self._family.end_id]
+            prompt = self._family.without_thinking(prompt)
+            answer = [*self._family.answer_ids(turns[at].text), self._family.end_ids[0]]
             room = self._max_length - len(prompt.keys)
             if room > 0:
                 examples.append(Example(prompt, answer[:room]))
@@ -68,17 +69,15 @@ class Pack:
     """One forward pass. Each list but the last two has an entry for each row."""
 
     ids: list[int] = field(default_factory=list)  # 0 under a tile
-    positions: list[int] = field(default_factory=list)
+    positions: list[list[int]] = field(default_factory=list)  # on each rotary axis
     parents: list[int] = field(default_factory=list)
     tiles: list[tuple[int, Tile]] = field(default_factory=list)  # with the row where each starts
-    targets: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # a row, and the token to run_workers
+    targets: list[tuple[int, int]] = field(default_factory=list)  # a row, and its next token
 
     @classmethod
     def idle(cls) -> Pack:
         """A pack with no targets, for a worker that must keep in step with busier ones."""
-        return cls([0], [0], [_ROOT])
+        return cls([0], [[0] * AXES], [_ROOT])
 
     def visibility(self) -> np.ndarray:
         """[rows, rows]: true where the column is the row or one of its ancestors."""
@@ -104,11 +103,13 @@ class _Tree:
 
     def add(self, example: Example) -> None:
         pack, tiles, path = self.pack, dict(example.prompt.tiles), [_ROOT]
-        for position, key in enumerate(_inputs(example)):
+        keys = _inputs(example)
+        positions = rotary_positions(example.prompt.tiles, len(keys))
+        for position, key in enumerate(keys):
             row = self._rows.setdefault((path[-1], key), len(pack.ids))
             if row == len(pack.ids):
                 pack.ids.append(max(key, 0))
-                pack.positions.append(position)
+                pack.positions.append(positions[position].tolist())
                 pack.parents.append(path[-1])
                 if position in tiles:
                     pack.tiles.append((row, tiles[position]))

@@ -10,7 +10,7 @@ from typing import Any
 
 from volcano_ray.core import storage
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.models.loading.identity import is_trained_for_volcano
+from volcano_ray.models.identity import is_trained_for_volcano
 from volcano_ray.runs import identity
 from volcano_ray.runs.folder import MANIFEST, SUMMARY_FORMAT, RunFolder, json_line
 from volcano_ray.runtime.cluster import connect

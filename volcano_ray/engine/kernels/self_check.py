@@ -7,6 +7,7 @@ from torch import Tensor
 from volcano_ray.engine.kernels import Kernels, Replay
 from volcano_ray.engine.layers.decoder import Decoder
 from volcano_ray.engine.scheduling.plan import Plan
+from volcano_ray.models.prompt import AXES
 from volcano_ray.models.shape import DecoderShape
 
 # A prefix's length, then those of the sequences that follow it. Together they launch every kernel.
@@ -39,7 +40,8 @@ def check_kernels(
         for lengths in _STEPS:
             qkv = random(sum(lengths), shape.heads + 2 * shape.kv_heads, shape.head_size)
             cache = torch.full_like(qkv[:, shape.heads :], torch.nan).contiguous()
-            found[f"attention over {lengths}"] = of.attention(_plan(*lengths))(qkv, cache)
+            norms = random(2, shape.head_size) if shape.has_head_norms else None
+            found[f"attention over {lengths}"] = of.attention(_plan(*lengths))(qkv, cache, norms)
         return found
 
     with torch.cuda.device(device if device.type == "cuda" else -1):
@@ -72,9 +74,10 @@ def _plan(prefix: int, *lengths: int) -> Plan:
     """A step that reads only what it writes. Each row has the slot of its own number."""
     counts = np.array([*lengths, prefix])
     starts, rows = counts.cumsum() - counts, np.arange(counts.sum(), dtype=np.int32)
+    indices = np.concatenate([*(prefix + rows[:length] for length in lengths), rows[:prefix]])
     return Plan(
         ids=rows,
-        positions=np.concatenate([*(prefix + rows[:length] for length in lengths), rows[:prefix]]),
+        positions=indices[:, None] + np.arange(AXES, dtype=np.int32),
         slots=rows,
         image_rows=[],
         key_slots=rows,

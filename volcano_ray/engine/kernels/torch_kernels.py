@@ -11,7 +11,7 @@ from torch.nn import functional
 from volcano_ray.engine.kernels import Attention, Linear
 from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.engine.layers.quantization import to_int8, widened_product
-from volcano_ray.engine.layers.rotary import rotations
+from volcano_ray.engine.layers.rotary import Rotary
 from volcano_ray.engine.scheduling.plan import Plan
 from volcano_ray.models.shape import DecoderShape
 
@@ -20,15 +20,17 @@ _VALUES_AT_ONCE = 2**26  # keys, values and scores that one batch of sequences m
 
 class TorchKernels:
     name, can_be_recorded = "torch", False
+    int8_product = staticmethod(widened_product)
 
     def __init__(self, shape: DecoderShape, device: torch.device, quantize: bool = False) -> None:
-        self._shape, self._quantize = shape, quantize
-        self._rotations = rotations(shape, device)
+        self._shape, self._device, self._quantize = shape, device, quantize
+        self._rotary = Rotary(shape, device)
 
-    def linear(self, weight: Tensor) -> Linear:
-        if self._quantize:
-            return partial(widened_product, *to_int8(weight))
-        return partial(functional.linear, weight=weight)
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        if not self._quantize:
+            return partial(functional.linear, weight=weight, bias=bias)
+        product = partial(self.int8_product, *to_int8(weight))
+        return product if bias is None else lambda rows: product(rows).add_(bias)
 
     def head(self, weight: Tensor) -> Linear:
         if weight.is_cuda and weight.dtype != torch.float32:
@@ -46,15 +48,13 @@ class TorchKernels:
 
     def attention(self, plan: Plan) -> Attention:
         heads, kv_heads = self._shape.heads, self._shape.kv_heads
-        moved = partial(to_device, device=self._rotations.device)
+        moved = partial(to_device, device=self._device)
         slots = moved(plan.slots)
-        turns = torch.view_as_complex(self._rotations[moved(plan.positions)])[:, None]
+        turns = self._rotary(moved(plan.positions))
         batches = [tuple(map(moved, batch)) for batch in _batches(plan, self._shape)]
 
-        def attend(qkv: Tensor, cache: Tensor) -> Tensor:
-            turning = qkv[:, : heads + kv_heads]
-            pairs = torch.view_as_complex(turning.float().unflatten(-1, (-1, 2)))
-            turning.copy_(torch.view_as_real(pairs * turns).flatten(2))
+        def attend(qkv: Tensor, cache: Tensor, norms: Tensor | None = None) -> Tensor:
+            turn_heads(self._shape, qkv, turns, norms)
             cache[slots] = qkv[:, heads:]
             out = torch.empty_like(qkv[:, :heads], memory_format=torch.contiguous_format)
             for rows, key_slots, is_seen in batches:
@@ -66,6 +66,18 @@ class TorchKernels:
             return out.flatten(1)
 
         return attend
+
+
+def turn_heads(shape: DecoderShape, qkv: Tensor, turns: Tensor, norms: Tensor | None) -> None:
+    """Normalises and rotates the queries and keys in place."""
+    turning = qkv[:, : shape.heads + shape.kv_heads]
+    wide = turning.float()
+    if norms is not None:
+        wide = functional.rms_norm(wide, wide.shape[-1:], eps=shape.norm_epsilon)
+        wide[:, : shape.heads] *= norms[0]
+        wide[:, shape.heads :] *= norms[1]
+    pairs = torch.view_as_complex(wide.unflatten(-1, (-1, 2)))
+    turning.copy_(torch.view_as_real(pairs * torch.view_as_complex(turns)[:, None]).flatten(2))
 
 
 def _batches(plan: Plan, shape: DecoderShape) -> Iterator[tuple[np.ndarray, ...]]:

@@ -1,6 +1,8 @@
-"""A Llama decoder over packed tokens, with its KV pool."""
+"""The one decoder of all families, over packed tokens, with its KV pool."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from volcano_ray.models.shape import DecoderShape
 class Layer:
     attention_norm: Tensor
     qkv: Linear
+    head_norms: Tensor | None
     out: Linear
     mlp_norm: Tensor
     gate_and_up: Linear
@@ -33,21 +36,27 @@ class Decoder:
         self.shape, self.kernels = shape, kernels
         width, size = shape.width, shape.head_size
 
-        def take(name: str, *dimensions: int) -> Tensor:
-            return weights.take(f"{name}.weight", *dimensions).to(device, dtype)
+        def take(name: str, *dimensions: int, part: str = "weight") -> Tensor:
+            return weights.take(f"{name}.{part}", *dimensions).to(device, dtype)
+
+        def qkv(name: str, part: str, *depth: int) -> Tensor:
+            heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}.items()
+            q, k, v = (take(f"{name}.{x}_proj", n * size, *depth, part=part) for x, n in heads)
+            return torch.cat([pair_up(q, size), pair_up(k, size), v])
+
+        def head_norms(name: str) -> Tensor:
+            return torch.stack([pair_up(take(f"{name}.{x}_norm", size), size) for x in "qk"])
 
         def layer(name: str) -> Layer:
-            queries = take(f"{name}.self_attn.q_proj", shape.heads * size, width)
-            keys = take(f"{name}.self_attn.k_proj", shape.kv_heads * size, width)
-            values = take(f"{name}.self_attn.v_proj", shape.kv_heads * size, width)
+            attention = f"{name}.self_attn"
+            bias = qkv(attention, "bias") if shape.has_qkv_bias else None
             gate = take(f"{name}.mlp.gate_proj", shape.mlp_width, width)
             up = take(f"{name}.mlp.up_proj", shape.mlp_width, width)
             return Layer(
                 attention_norm=take(f"{name}.input_layernorm", width),
-                qkv=kernels.linear(
-                    torch.cat([pair_up(queries, size), pair_up(keys, size), values])
-                ),
-                out=kernels.linear(take(f"{name}.self_attn.o_proj", width, shape.heads * size)),
+                qkv=kernels.linear(qkv(attention, "weight", width), bias),
+                head_norms=head_norms(attention) if shape.has_head_norms else None,
+                out=kernels.linear(take(f"{attention}.o_proj", width, shape.heads * size)),
                 mlp_norm=take(f"{name}.post_attention_layernorm", width),
                 gate_and_up=kernels.linear(torch.cat([gate, up])),
                 down=kernels.linear(take(f"{name}.mlp.down_proj", width, shape.mlp_width)),
@@ -67,18 +76,29 @@ class Decoder:
         return huge_pages.empty(size, like.dtype) if like.is_cpu else like.new_empty(size)
 
     def forward(
-        self, hidden: Tensor, pool: Tensor, attend: Attention, wanted: Tensor | None = None
+        self,
+        hidden: Tensor,
+        pool: Tensor,
+        attend: Attention,
+        wanted: Tensor | None = None,
+        deepstack: Sequence[Tensor] = (),
     ) -> Tensor:
-        """Runs embeddings [rows, width], which it overwrites. Gives the `wanted` rows' states."""
+        """Runs embeddings [rows, width], which it overwrites. Gives the `wanted` rows' states.
+
+        Each of `deepstack` is added to the output of a leading layer.
+        """
         kernels, update = self.kernels, None
-        for layer, cache in zip(self.layers, pool, strict=True):
+        for layer, cache, added in zip_longest(self.layers, pool, deepstack):
             qkv = layer.qkv(kernels.add_norm(hidden, update, layer.attention_norm))
-            attended = attend(qkv.view(len(qkv), -1, self.shape.head_size), cache)
+            attended = attend(qkv.view(len(qkv), -1, self.shape.head_size), cache, layer.head_norms)
             if layer is self.layers[-1] and wanted is not None:
                 # The other rows have stored their keys and values, and nothing else is read.
                 hidden, attended = hidden[wanted], attended[wanted]
+                added = None if added is None else added[wanted]
                 if len(wanted) == 0:
                     return hidden
             normed = kernels.add_norm(hidden, layer.out(attended), layer.mlp_norm)
             update = layer.down(kernels.gate(layer.gate_and_up(normed)))
+            if added is not None:
+                hidden += added
         return kernels.add_norm(hidden, update, self.norm)

@@ -6,11 +6,16 @@ from torch import Tensor
 from volcano_ray.models.shape import DecoderShape
 
 
-def rotations(shape: DecoderShape, device: torch.device) -> Tensor:
-    """Cosine and sine in float32: [positions, head_size / 2, 2]."""
-    exponents = torch.arange(0, shape.head_size, 2, dtype=torch.float32) / shape.head_size
-    angles = torch.outer(torch.arange(shape.context).float(), 1.0 / shape.rope_base**exponents)
-    return torch.stack([angles.cos(), angles.sin()], -1).to(device)
+class Rotary:
+    def __init__(self, shape: DecoderShape, device: torch.device) -> None:
+        exponents = torch.arange(0, shape.head_size, 2, dtype=torch.float32) / shape.head_size
+        self._frequencies = (1.0 / shape.rope_base**exponents).to(device)
+        self._axes = torch.tensor(shape.rope_axes or [0] * len(exponents), device=device)
+
+    def __call__(self, positions: Tensor) -> Tensor:
+        """Maps [rows, AXES] to cosines and sines in float32: [rows, head_size / 2, 2]."""
+        angles = positions.index_select(1, self._axes) * self._frequencies
+        return torch.stack([angles.cos(), angles.sin()], -1)
 
 
 def pair_up(weight: Tensor, head_size: int) -> Tensor:
@@ -18,4 +23,4 @@ def pair_up(weight: Tensor, head_size: int) -> Tensor:
 
     Queries and keys get the same order, so their products do not change.
     """
-    return weight.view(-1, 2, head_size // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
+    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)

@@ -13,7 +13,7 @@ import numpy as np
 from volcano_ray.engine.scheduling.prefix_tree import Node
 from volcano_ray.engine.scheduling.scheduler import Step
 from volcano_ray.engine.scheduling.sequence import Chunk
-from volcano_ray.models.prompt import Tile
+from volcano_ray.models.prompt import AXES, Tile, rotary_positions
 
 _LEAST_SAVED_READS = 48  # below this, a shared block costs more than it saves
 
@@ -35,7 +35,7 @@ class Plan:
     """
 
     ids: np.ndarray  # [rows]; 0 under an image, and negative for a token of the step before
-    positions: np.ndarray  # [rows]
+    positions: np.ndarray  # [rows, AXES], for the rotary embedding
     slots: np.ndarray  # [rows], where each row's key and value go
     image_rows: list[ImageRows]
     key_slots: np.ndarray
@@ -49,6 +49,7 @@ def plan(step: Step) -> Plan:
     ids: list[int] = []
     positions: list[int] = []
     slots, key_slots, shared, own, image_rows, logit_rows = [], [], [], [], [], {}
+    on_axes: list[tuple[int, np.ndarray]] = []
     key_count = shared_rows = 0
     for prefix, members in _by_shared_prefix(step.chunks):
         if prefix:
@@ -67,17 +68,22 @@ def plan(step: Step) -> Plan:
             key_slots.append(sequence.slots[prefix:stop])
             key_count += stop - prefix
             slots.append(sequence.slots[start:stop])
-            positions += range(start, stop)
-            for position, tile in sequence.tiles:
+            positions += range(start - sequence.skipped, stop - sequence.skipped)
+            if start < sequence.axes_end:
+                on_axes.append((row, rotary_positions(sequence.prompt.tiles, stop)[start:]))
+            for position, tile in sequence.prompt.tiles:
                 if start < position + tile.length and position < stop:
                     first, end = max(start, position), min(stop, position + tile.length)
                     image_rows.append(
                         ImageRows(row + first - start, tile, first - position, end - first)
                     )
                     ids[row + first - start : row + end - start] = [0] * (end - first)
+    by_axis = np.array(positions, np.int32)[:, None].repeat(AXES, 1)
+    for row, some in on_axes:
+        by_axis[row : row + len(some)] = some
     return Plan(
         ids=np.array(ids, np.int32),
-        positions=np.array(positions, np.int32),
+        positions=by_axis,
         slots=np.concatenate(slots),
         image_rows=image_rows,
         key_slots=np.concatenate(key_slots),

@@ -283,7 +283,7 @@ class Scheduler:
             sequence.node = self.tree.grow(prefix, sequence.keys[start:stop], slots)
             sequence.computed = stop
             step.tokens += stop - start
-            step.tiles += sum(start <= position < stop for position, _ in sequence.tiles)
+            step.tiles += sum(start <= position < stop for position, _ in sequence.prompt.tiles)
         return Chunk(sequence, start, stop, prefix)
 
     def _release(self, sequence: Sequence) -> None:

@@ -41,12 +41,17 @@ class Sequence:
     The slots up to `node.end` belong to the prefix tree, and the rest to the sequence.
     """
 
-    __slots__ = ("computed", "draft", "keys", "node", "slots", "tiles")
+    __slots__ = ("axes_end", "computed", "draft", "keys", "node", "prompt", "skipped", "slots")
     node: Node  # held while the group runs
 
     def __init__(self, prompt: Prompt, max_new_tokens: int) -> None:
         self.keys = list(prompt.keys)  # token ids, and a tile's key at each of its positions
-        self.tiles = prompt.tiles
+        self.prompt = prompt
+        # Past the last tile with axes, a rotary position is the index less `skipped`.
+        self.axes_end = self.skipped = 0
+        for start, tile in prompt.tiles:
+            if tile.has_axes:
+                self.axes_end, self.skipped = start + tile.length, self.skipped + tile.skipped
         self.slots = np.empty(len(self.keys) + max_new_tokens, np.int32)
         self.computed = 0
         self.draft: list[int] = []  # guessed tokens past `keys`, for the length of one step
@@ -56,7 +61,8 @@ class SequenceGroup:
     """One sequence for each of a request's contexts, and the tokens sampled for them so far.
 
     A group that scores continuations gives the log-probabilities of `scored_ids` as its token's
-    alternatives. Its prompts end with a continuation's first `first_step` tokens.
+    alternatives. Its prompts end with a continuation's first `first_step` tokens. Where they
+    end with an open `<think>`, that is its `opening`.
     """
 
     def __init__(
@@ -67,12 +73,13 @@ class SequenceGroup:
         rank: Rank,
         scored_ids: tuple[int, ...] = (),
         first_step: int = 0,
+        opening: str = "",
     ) -> None:
         self.sequences = [Sequence(prompt, sampling.max_new_tokens) for prompt in prompts]
         self.sampling, self.blend, self.rank = sampling, blend, rank
-        self.scored_ids, self._first_step = scored_ids, first_step
+        self.scored_ids, self._first_step, self.opening = scored_ids, first_step, opening
         self.has_state = blend is not None and not is_stateless(blend)
-        keys = tuple(prompt.keys for prompt in prompts)
+        keys = tuple(prompt.identity for prompt in prompts)
         inputs = keys, sampling, blend, rank.minus_priority, scored_ids, first_step
         # Groups with equal keys have equal outputs. A frozenset hashes its content only once.
         self.key: Hashable = object() if self.has_state else frozenset([inputs])

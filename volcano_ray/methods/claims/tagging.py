@@ -74,7 +74,7 @@ class Sentence:
 
 def read_sentences(text: str) -> list[Sentence]:
     """Every line ends a sentence. Fenced code has none."""
-    sentences = []
+    sentences: list[Sentence] = []
     for line in _LINE.finditer(text):
         if not line["body"]:
             continue

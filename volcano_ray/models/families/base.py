@@ -1,56 +1,56 @@
 """What the engine needs to know about a model family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from functools import lru_cache
-from typing import Any, cast
-from uuid import UUID, uuid4
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from volcano_ray.core.chat import Conversation, Image
-from volcano_ray.core.stateless import is_stateless
+from volcano_ray.models.distortions import distorted, identity_of
 from volcano_ray.models.loading.repository import Repository, read_json
-from volcano_ray.models.loading.weights import Weights
-from volcano_ray.models.prompt import Box, ChatTemplate, Layouts, Piece, Prompt, Tile
+from volcano_ray.models.loading.weights import Weights, canonical
+from volcano_ray.models.own_template import OwnTemplate
+from volcano_ray.models.prompt import ChatTemplate, Grid, Layouts, Prompt, Tile, tile_key
+from volcano_ray.models.prompter import Prompter
 from volcano_ray.models.shape import DecoderShape
-from volcano_ray.models.text import TextCodec
 
 
 class Vision(nn.Module, ABC):
     """A vision tower and its projector, named as their weights are."""
 
-    vision: nn.Module
-    projector: Any  # a Sequential that starts with a Linear
+    projector: Any  # the part that training changes
+
+    @property
+    @abstractmethod
+    def tower(self) -> nn.Module: ...
 
     @abstractmethod
-    def patches(self, pixels: Tensor) -> Tensor:
-        """Maps [tiles, 3, side, side] to the projector's input, [tiles, tile_length, features]."""
+    def patches(self, pixels: Tensor, *size: int) -> Tensor:
+        """Maps like tiles' stacked pixels to the projector's input: [tiles, length, features]."""
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.projector(self.patches(pixels))
+    def forward(self, pixels: Tensor, *size: int) -> Tensor:
+        """[tiles, length, width], or a width more for each deepstack layer."""
+        return self.projector(self.patches(pixels, *size))
 
 
-class Family(ABC):
-    """A model family's tokenizer, template and image processing. Thread-safe, with no weights."""
+class Family(Prompter):
+    """What the engine needs beyond prompts: the decoder's shape, and the vision tower."""
 
     config: Any  # transformers' config object
-    codec: TextCodec
-    template: ChatTemplate
+    template: ChatTemplate | OwnTemplate
     shape: DecoderShape
-    tile_length: int
     image_processor: Any
-    end_id: int  # ends an answer
-    stops: tuple[str, ...] = ()  # texts that also end one
-
-    @abstractmethod
-    def lay_out(self, image: Image) -> Sequence[Piece]:
-        """Decodes an image into its tiles and the tokens that frame them."""
 
     @abstractmethod
     def vision_module(self) -> Vision: ...
+
+    @property
+    def context(self) -> int:
+        return self.shape.context
 
     def is_unused(self, weight: str) -> bool:
         return False
@@ -58,52 +58,41 @@ class Family(ABC):
     def prompt(self, chat: Conversation, layouts: Layouts) -> Prompt:
         return Prompt.assemble(self.template.pieces(chat, layouts), self.codec)
 
-    def answer_ids(self, text: str) -> list[int]:
-        """An answer as it follows a prompt, without its end token."""
-        return self.codec.encode(f" {text}")
-
     def parameter_count(self) -> int:
-        with torch.device("meta"):
+        with _NoMemoryForWeights():
             vision = sum(each.numel() for each in self.vision_module().parameters())
         return vision + self.shape.parameter_count
 
     def load_vision(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> Vision:
-        with torch.device("meta"):
+        with _NoMemoryForWeights():
             module = self.vision_module()
         state = {
-            name: weights.take(name.replace("vision_model.", ""), *empty.shape).to(device, dtype)
+            name: weights.take(canonical(name).replace("vision_model.", ""), *empty.shape).to(
+                device, dtype
+            )
             for name, empty in module.state_dict().items()
         }
         module.load_state_dict(state, assign=True)
-        for name, buffer in list(module.named_buffers()):  # CLIP's position ids, never saved
-            owner, _, attribute = name.rpartition(".")
-            positions = torch.arange(buffer.numel(), device=device).view(buffer.shape)
-            setattr(module.get_submodule(owner), attribute, positions)
         weights.discard(self.is_unused)
-        return module.eval().requires_grad_(False)
+        return module.to(device).eval().requires_grad_(False)
 
-    def _tiles(self, image: Image, pixels: np.ndarray, boxes: Sequence[Box]) -> list[Tile]:
-        identity = image.digest
-        if (distort := image.distortion) is not None:
-            shape, pixels = pixels.shape, np.asarray(distort(pixels), pixels.dtype)
-            if pixels.shape != shape:
-                raise ValueError(
-                    f"the distortion {distort!r} must return an array of shape {shape}, "
-                    f"not {pixels.shape}"
-                )
-            identity += str(
-                _shared_id(cast(Hashable, distort)) if is_stateless(distort) else uuid4()
-            )
+    def tiles(
+        self, image: Image, pixels: np.ndarray, grids: Sequence[Sequence[Grid]], variant: str = ""
+    ) -> list[Tile]:
+        """One for each of `pixels` and `grids`, with the image's distortion done."""
+        identity, pixels = identity_of(image) + variant, distorted(image, pixels)
         return [
-            Tile.of(f"{identity} {index}", self.tile_length, tile, box)
-            for index, (tile, box) in enumerate(zip(pixels, boxes, strict=True))
+            Tile(key=tile_key(f"{identity} {at}"), length=own[-1].end, pixels=tile, grids=own)
+            for at, (tile, own) in enumerate(zip(pixels, grids, strict=True))
         ]
 
 
-@lru_cache(maxsize=2**15)
-def _shared_id(distortion: Hashable) -> UUID:
-    """The same for equal distortions only. A `repr` may omit a field, or hold a reused address."""
-    return uuid4()
+class _NoMemoryForWeights(TorchFunctionMode):
+    """Layers are made on the meta device, but for the buffers that they compute and never save."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        placed = {"device": "meta"} if function is torch.empty else {}
+        return function(*args, **(kwargs or {}) | placed)
 
 
 def processor_options(files: Repository) -> dict[str, Any]:

@@ -11,12 +11,12 @@ from transformers import CLIPImageProcessorPil, CLIPVisionModel, LlavaConfig
 from transformers.activations import ACT2FN
 
 from volcano_ray.core.chat import Image
-from volcano_ray.core.errors import InputError
+from volcano_ray.core.errors import unsupported
 from volcano_ray.core.images import decode
 from volcano_ray.core.settings import ModelSettings
 from volcano_ray.models.families.base import Family, Vision, processor_options
-from volcano_ray.models.loading.checkpoint import Checkpoint, unsupported
-from volcano_ray.models.prompt import Box, ChatTemplate, Piece
+from volcano_ray.models.loading.checkpoint import Checkpoint
+from volcano_ray.models.prompt import Box, ChatTemplate, Grid, Piece
 from volcano_ray.models.shape import DecoderShape
 from volcano_ray.models.text import TextCodec
 
@@ -25,21 +25,26 @@ _SYSTEM = (
     "The assistant gives helpful, detailed, and polite answers to the {0}'s questions."
 )
 # Padding a thin strip to a square, or scaling its short side up, would take gigabytes.
-_LONGEST_SQUARE = 8192
+LONGEST_SQUARE = 8192
 _LONGEST_RATIO = 16
 
 
 class Llava(Family):
+    template: ChatTemplate
+
     def __init__(self, checkpoint: Checkpoint, settings: ModelSettings) -> None:
-        if settings.tiles:
-            raise InputError("--tiles is for SmolVLM: LLaVA-1.5 sees one tile")
+        settings.refuse("LLaVA-1.5, which sees one tile", "tiles", "max_pixels")
+        if not {"text_config", "vision_config"} <= checkpoint.config.keys():
+            raise unsupported("a LLaVA whose config lacks text_config or vision_config")
         self.config = LlavaConfig.from_dict(copy.deepcopy(checkpoint.config))
         vision, layer = self.config.vision_config, self.config.vision_feature_layer
         if vision.model_type != "clip_vision_model" or not isinstance(layer, int):
             raise unsupported(f"a LLaVA with the vision tower {vision.model_type!r}")
+        if (kind := self.config.text_config.model_type) != "llama":
+            raise unsupported(f"a LLaVA-1.5 with the language model {kind!r}")
         self.tower_layers = layer % (vision.num_hidden_layers + 1)
         self.keeps_class_token = self.config.vision_feature_select_strategy == "full"
-        self.tile_length = (vision.image_size // vision.patch_size) ** 2 + self.keeps_class_token
+        self._side = vision.image_size // vision.patch_size
         self.codec = TextCodec.read(checkpoint.tokenizer_files)
         self.shape = DecoderShape.of(self.config, self.codec.size(with_added_tokens=False))
         self.image_processor = CLIPImageProcessorPil(
@@ -47,7 +52,7 @@ class Llava(Family):
         )
         trained = "pad" if checkpoint.config.get("image_aspect_ratio", "pad") == "pad" else "crop"
         self.aspect = settings.aspect or trained
-        self.end_id, start = self.codec.control("</s>"), (self.codec.control("<s>"), " ")
+        self.end_ids, start = [self.codec.control("</s>")], (self.codec.control("<s>"), " ")
         if settings.template == "llava_v0":
             self.stops = ("###",)
             self.template = ChatTemplate(
@@ -60,7 +65,7 @@ class Llava(Family):
             self.template = ChatTemplate(
                 start=start,
                 labels={"system": "", "user": "USER: ", "assistant": "ASSISTANT: "},
-                endings={"system": [" "], "user": [" "], "assistant": [self.end_id]},
+                endings={"system": [" "], "user": [" "], "assistant": self.end_ids},
                 default_system=_SYSTEM.format(
                     "human" if settings.template == "llava_v1" else "user"
                 ),
@@ -68,12 +73,12 @@ class Llava(Family):
 
     def lay_out(self, image: Image) -> Sequence[Piece]:
         picture = decode(image)
-        side = (max if self.aspect == "pad" else min)(picture.size)
-        across, down = (side / each / 2 for each in picture.size)
-        box = Box(0.5 - across, 0.5 - down, 0.5 + across, 0.5 + down)
+        box = Box.square((max if self.aspect == "pad" else min)(picture.size), picture.size)
         picture = self._pad(picture) if self.aspect == "pad" else _trim_strip(picture)
         pixels = self.image_processor(picture, return_tensors="np")["pixel_values"]
-        (tile,) = self._tiles(image, pixels, [box])
+        (tile,) = self.tiles(
+            image, pixels, [[Grid(self.keeps_class_token, self._side, self._side, box)]]
+        )
         # Training encoded the text after the image on its own, which put a marker before it.
         return tile, " \n"
 
@@ -86,7 +91,7 @@ class Llava(Family):
         return layer is not None and self.tower_layers <= int(layer[1]) < stored_layers
 
     def _pad(self, picture: PIL.Image.Image) -> PIL.Image.Image:
-        picture.thumbnail((_LONGEST_SQUARE, _LONGEST_SQUARE))
+        picture.thumbnail((LONGEST_SQUARE, LONGEST_SQUARE))
         side = max(picture.size)
         mean: Any = self.image_processor.image_mean
         square = PIL.Image.new("RGB", (side, side), tuple(int(each * 255) for each in mean))
@@ -116,5 +121,9 @@ class _Vision(Vision):
             )
         self.first_position = 0 if family.keeps_class_token else 1
 
-    def patches(self, pixels: Tensor) -> Tensor:
+    @property
+    def tower(self) -> nn.Module:
+        return self.vision
+
+    def patches(self, pixels: Tensor, *_: int) -> Tensor:
         return self.vision(pixels).last_hidden_state[:, self.first_position :]

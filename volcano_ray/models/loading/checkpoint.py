@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from volcano_ray.core.errors import InputError
+from volcano_ray.core.errors import InputError, unsupported
 from volcano_ray.core.settings import ModelSettings
 from volcano_ray.models.loading.bases import check_base, choose_base, declares_projector
 from volcano_ray.models.loading.repository import WEIGHT_FILES, Repository, read_json
@@ -55,14 +55,6 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
         tokenizer_files=model,
         processor_files=model,
         read_weights=lambda: Weights.of_repository(model),
-    )
-
-
-def unsupported(what: str) -> InputError:
-    return InputError(
-        f"{what} is not supported. The engine runs LLaVA-1.5 and Volcano (original or Hugging Face "
-        "format, with or without LoRA) and SmolVLM. Serve any other model behind an "
-        "OpenAI-compatible API and use --endpoint."
     )
 
 

@@ -18,10 +18,11 @@ from volcano_ray.models.loading.tensor_files import open_tensors
 _RENAMES = [
     (re.compile(pattern), name)
     for pattern, name in (
-        (r"(model\.)?((vision_tower|vision_model)\.)+", "vision."),
+        (r"(model\.)?((vision_tower|vision_model|visual)\.)+", "vision."),
         (r"(model\.)?(multi_modal_projector\.linear_1|mm_projector\.0)\.", "projector.0."),
         (r"(model\.)?(multi_modal_projector\.linear_2|mm_projector\.2)\.", "projector.2."),
         (r"(model\.)?(mm_projector|connector\.modality_projection\.proj)\.", "projector.0."),
+        (r"(model\.)?(multi_modal_projector\.|(?=image_newline))", "projector."),
         (r"(language_model\.)?lm_head\.", "head."),
         (r"(language_model\.model|model\.language_model|model\.text_model|model)\.", "text."),
     )

@@ -15,7 +15,7 @@ from volcano_ray.engine.kernels.cpu.launching import compiled, empty
 from volcano_ray.engine.kernels.cpu.linear import PackedLinear
 from volcano_ray.engine.kernels.cpu.target import WIDTH
 from volcano_ray.engine.kernels.cpu.vectors import Pointer
-from volcano_ray.engine.layers.rotary import rotations
+from volcano_ray.engine.layers.rotary import Rotary
 from volcano_ray.engine.scheduling.plan import Plan
 from volcano_ray.models.shape import DecoderShape
 
@@ -28,8 +28,8 @@ class StepAttention:
     inputs: list[Tensor]  # all that it reads of the plan
     outline: Hashable  # steps with equal outlines launch the same kernels, but for `inputs`
 
-    def __call__(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        return self.attend(qkv, cache)
+    def __call__(self, qkv: Tensor, cache: Tensor, norms: Tensor | None = None) -> Tensor:
+        return self.attend(qkv, cache, norms)
 
 
 class NumbaKernels:
@@ -37,7 +37,7 @@ class NumbaKernels:
 
     def __init__(self, shape: DecoderShape, dtype: torch.dtype, quantize: bool = False) -> None:
         self._shape, self._quantize = shape, quantize
-        self._rotations = rotations(shape, torch.device("cpu"))
+        self._rotary = Rotary(shape, torch.device("cpu"))
         sizes = (each * shape.head_size for each in (shape.heads, 2 * shape.kv_heads))
         is_padded = any(each % WIDTH for each in (shape.width, shape.mlp_width, *sizes))
         self._uses_onednn = onednn.is_faster(dtype, quantize)
@@ -51,13 +51,15 @@ class NumbaKernels:
         self._add_norm = compiled(rowwise.add_norm, *[rows] * 4, number, number, types.float64)
         self._gate = compiled(rowwise.gate, mlp_rows, mlp_rows, number)
         self._rotate_and_store = compiled(
-            rowwise.rotate_and_store, heads, heads, turns, places, places, number, number
+            rowwise.rotate_and_store,
+            *(heads, heads, turns, places, heads),
+            *(number, types.float64, number, number),
         )
 
-    def linear(self, weight: Tensor) -> Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         if self._uses_onednn:
-            return onednn.linear(weight)
-        return PackedLinear(weight, quantize=self._quantize)
+            return onednn.linear(weight, bias)
+        return PackedLinear(weight, bias, quantize=self._quantize)
 
     def head(self, weight: Tensor) -> Linear:
         return PackedLinear(weight, quantize=self._quantize, out_dtype=torch.float32)
@@ -80,13 +82,16 @@ class NumbaKernels:
         attender, heads = self._attender, (self._shape.heads, self._shape.kv_heads)
         launches = attender.launches(plan.shared, is_causal=False)
         launches += attender.launches(plan.own, is_causal=True, resumed_rows=plan.shared_rows)
-        positions, slots, key_slots = map(indices, (plan.positions, plan.slots, plan.key_slots))
+        slots, key_slots = indices(plan.slots), indices(plan.key_slots)
+        turns = self._rotary(torch.from_numpy(plan.positions))
 
-        def attend(qkv: Tensor, cache: Tensor) -> Tensor:
-            pointers = [each.data_ptr() for each in (qkv, cache, self._rotations, positions, slots)]
-            self._rotate_and_store(qkv.shape[0], *pointers, *heads, least=_LEAST_ROWS)
+        def attend(qkv: Tensor, cache: Tensor, norms: Tensor | None = None) -> Tensor:
+            pointers = [each.data_ptr() for each in (qkv, cache, turns, slots)]
+            weights = 0 if norms is None else norms.data_ptr()
+            norming = weights, weights != 0, self._shape.norm_epsilon
+            self._rotate_and_store(qkv.shape[0], *pointers, *norming, *heads, least=_LEAST_ROWS)
             return attender.run(launches, qkv, cache, key_slots)
 
-        inputs = [positions, slots, key_slots, *(each.blocks for each in launches)]
+        inputs = [turns, slots, key_slots, *(each.blocks for each in launches)]
         outline = len(slots), *((kernel, len(blocks), *rest) for kernel, blocks, *rest in launches)
         return StepAttention(attend, inputs, outline)

@@ -38,14 +38,18 @@ def gate(first: int, last: int, frame: Any) -> None:
 
 def rotate_and_store(first: int, last: int, frame: Any) -> None:
     """Turns the queries in place, and writes turned keys and plain values to the pool."""
-    qkv, cache, rotations, positions, slots, heads, kv_heads = arguments(frame)
+    qkv, cache, turns, slots, norms, has_norms, epsilon, heads, kv_heads = arguments(frame)
     size = lanes(qkv)
     for row in range(first, last):
-        turn = rotations[positions[row] * size]
-        queries = qkv + row * (heads + 2 * kv_heads) * size
-        keys, stored = queries + heads * size, cache + slots[row] * 2 * kv_heads * size
-        for at in range(0, heads * size, size):
-            queries[at] = complex_product(queries[at], turn)
-        for at in range(0, kv_heads * size, size):
-            stored[at] = complex_product(keys[at], turn)
-            stored[at + kv_heads * size] = keys[at + kv_heads * size]
+        own = qkv + row * (heads + 2 * kv_heads) * size
+        stored = cache + slots[row] * 2 * kv_heads * size
+        for head in range(heads + kv_heads):
+            x, is_key = own[head * size], head >= heads
+            if has_norms:
+                x = x * (1 / math.sqrt(total_of(x * x) / size + epsilon)) * norms[is_key * size]
+            x = complex_product(x, turns[row * size])
+            if is_key:
+                stored[(head - heads) * size] = x
+                stored[(head - heads + kv_heads) * size] = own[(head + kv_heads) * size]
+            else:
+                own[head * size] = x

@@ -18,12 +18,23 @@ _AS_SIGMOIDS = {GELUTanh: (_SLOPE, 0.044715 * _SLOPE), QuickGELUActivation: (1.7
 
 
 def speed_up(tower: nn.Module, quantize: bool = False) -> None:
-    """Replaces each layer's attention and MLP in place."""
-    # The patches then come out row by row, where every layer would otherwise copy them so.
-    tower.to(memory_format=torch.channels_last)
+    """Replaces CLIP's and SigLIP's attention and MLP in place, and any tower's linear layers."""
     for layer in [each for each in tower.modules() if hasattr(each, "self_attn")]:
         layer.self_attn = _Attention(layer.self_attn, quantize)
         layer.mlp = _Mlp(layer.mlp, quantize)
+    for name in [name for name, _ in tower.named_modules()]:
+        module = tower.get_submodule(name)
+        if isinstance(module, nn.Linear):
+            tower.set_submodule(name, _Linear(module, quantize))
+        elif isinstance(module, nn.Conv2d):
+            # The patches then come out row by row, where every layer would otherwise copy them so.
+            module.to(memory_format=torch.channels_last)
+
+
+class _Linear(nn.Module):
+    def __init__(self, old: nn.Linear, quantize: bool) -> None:
+        super().__init__()
+        self.forward = _linear(old.weight, old.bias, quantize)
 
 
 class _Attention(nn.Module):

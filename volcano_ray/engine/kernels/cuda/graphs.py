@@ -12,6 +12,7 @@ from volcano_ray.engine.kernels.cuda.triton_programs import BLOCK_FIELDS
 from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.engine.layers.decoder import Decoder
 from volcano_ray.engine.scheduling.plan import Plan
+from volcano_ray.models.prompt import AXES
 
 SIZES = (1, 2, 4, 8, 16, 24, *range(32, 257, 16), *range(288, 513, 32))
 _INPUT_INTEGERS = 2**22
@@ -59,7 +60,8 @@ class StepGraphs:
     def _step(self, size: int) -> Run:
         counts, tilings = zip(*self._kernels.launches(size), strict=True)
         # Kernels index the key slots from their start, so that view's length does not matter.
-        shapes = [*[(size,)] * 3, *((count, BLOCK_FIELDS.value) for count in counts), (1,)]
+        block_shapes = ((count, BLOCK_FIELDS.value) for count in counts)
+        shapes = [(size, AXES), (size,), (size,), *block_shapes, (1,)]
         positions, slots, wanted, *blocks, key_slots = unpack(self._inputs, shapes)
         launches = list(map(Launch, blocks, tilings))
         decoder, pool, hidden = self._decoder, self._pool, self._hidden[:size]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,11 +10,11 @@ import torch
 import triton
 from torch import Tensor
 
-from volcano_ray.engine.kernels import Attention, Linear
+from volcano_ray.engine.kernels import Attention
 from volcano_ray.engine.kernels.cuda import triton_programs as programs
 from volcano_ray.engine.kernels.torch_kernels import TorchKernels
 from volcano_ray.engine.kernels.transfer import to_device
-from volcano_ray.engine.layers.quantization import GROUP, to_int8, widened_product
+from volcano_ray.engine.layers.quantization import GROUP, widened_product
 from volcano_ray.engine.scheduling.plan import Plan
 from volcano_ray.models.shape import DecoderShape
 
@@ -57,10 +56,21 @@ class TritonKernels(TorchKernels):
         super().__init__(shape, device, quantize)
         self._group = shape.heads // shape.kv_heads
 
-    def linear(self, weight: Tensor) -> Linear:
-        if not self._quantize:
-            return super().linear(weight)
-        return partial(_int8_product, *to_int8(weight))
+    @staticmethod
+    def int8_product(weight: Tensor, scales: Tensor, rows: Tensor) -> Tensor:
+        if len(rows) > _MOST_INT8_ROWS:
+            return widened_product(weight, scales, rows)
+        (width, depth), count = weight.shape, len(rows)
+        out, at_once = rows.new_empty(count, width), 16 if count <= 16 else 64
+        programs.int8_product[(triton.cdiv(count, at_once), triton.cdiv(width, _INT8_COLUMNS))](
+            *(rows, weight, scales, out, count),
+            WIDTH=width,
+            DEPTH=depth,
+            ROWS=at_once,
+            COLUMNS=_INT8_COLUMNS,
+            GROUP=GROUP,
+        )
+        return out
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         out, width = torch.empty_like(hidden), hidden.shape[1]
@@ -87,7 +97,7 @@ class TritonKernels(TorchKernels):
     def attention(self, plan: Plan) -> Attention:
         cut = [each for each in self.blocks(plan, len(plan.ids)) if len(each[0])]
         arrays = [plan.positions, plan.slots, plan.key_slots, *(blocks for blocks, _ in cut)]
-        packed = to_device(pack(arrays), self._rotations.device)
+        packed = to_device(pack(arrays), self._device)
         positions, slots, key_slots, *blocks = unpack(packed, [array.shape for array in arrays])
         launches = list(map(Launch, blocks, (tiling for _, tiling in cut)))
         return self.attention_over(positions, slots, key_slots, launches)
@@ -127,16 +137,20 @@ class TritonKernels(TorchKernels):
     def attention_over(
         self, positions: Tensor, slots: Tensor, key_slots: Tensor, launches: Sequence[Launch]
     ) -> Attention:
-        """Shared launches come first. Reads the tensors when called, so a graph can refill them."""
+        """Shared launches come first. Only the device reads the tensors, so a graph can refill."""
         shape, rows, splits = self._shape, len(slots), launches[0].tiling.splits
         sizes = {"HEADS": shape.heads, "KV_HEADS": shape.kv_heads, "SIZE": shape.head_size}
         parts = 2 * splits if splits > 1 else 1
-        part_out = self._rotations.new_empty(rows, shape.heads, parts, shape.head_size)
-        part_weight = self._rotations.new_empty(rows, shape.heads, parts)
+        turns = self._rotary(positions)
+        part_out = turns.new_empty(rows, shape.heads, parts, shape.head_size)
+        part_weight = turns.new_empty(rows, shape.heads, parts)
 
-        def attend(qkv: Tensor, cache: Tensor) -> Tensor:
+        def attend(qkv: Tensor, cache: Tensor, norms: Tensor | None = None) -> Tensor:
             programs.rotate_and_store[(rows, triton.cdiv(qkv.shape[1], _ROTARY_HEADS))](
-                qkv, cache, self._rotations, positions, slots, **sizes, BLOCK=_ROTARY_HEADS
+                *(qkv, cache, turns, slots, qkv if norms is None else norms, shape.norm_epsilon),
+                **sizes,
+                BLOCK=_ROTARY_HEADS,
+                NORM=norms is not None,
             )
             out = qkv.new_empty(rows, shape.heads * shape.head_size)
             for blocks, tiling in launches:
@@ -163,22 +177,6 @@ class TritonKernels(TorchKernels):
 
     def _most_rows(self, tiling: Tiling) -> int:
         return self._queries(tiling) // self._group
-
-
-def _int8_product(weight: Tensor, scales: Tensor, rows: Tensor) -> Tensor:
-    if len(rows) > _MOST_INT8_ROWS:
-        return widened_product(weight, scales, rows)
-    (width, depth), count = weight.shape, len(rows)
-    out, at_once = rows.new_empty(count, width), 16 if count <= 16 else 64
-    programs.int8_product[(triton.cdiv(count, at_once), triton.cdiv(width, _INT8_COLUMNS))](
-        *(rows, weight, scales, out, count),
-        WIDTH=width,
-        DEPTH=depth,
-        ROWS=at_once,
-        COLUMNS=_INT8_COLUMNS,
-        GROUP=GROUP,
-    )
-    return out
 
 
 def pack(arrays: Sequence[np.ndarray]) -> np.ndarray:

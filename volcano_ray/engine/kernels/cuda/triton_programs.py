@@ -79,13 +79,15 @@ def int8_product(
 def rotate_and_store(
     qkv,
     cache,
-    rotations,
-    positions,
+    turns,
     slots,
+    norms,
+    epsilon,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    NORM: tl.constexpr,
 ):
     """Turns the queries in place, and writes turned keys and plain values to the pool."""
     row = tl.program_id(0).to(tl.int64)
@@ -94,8 +96,12 @@ def rotate_and_store(
     inside = head < HEADS + 2 * KV_HEADS
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + column
     x = tl.load(source, inside, other=0.0)
-    real, imaginary = tl.split(tl.reshape(x.to(tl.float32), (BLOCK, SIZE // 2, 2)))
-    turn = tl.load(rotations + tl.load(positions + row) * SIZE + column)
+    wide = x.to(tl.float32)
+    if NORM:
+        gain = tl.load(norms + tl.where(head < HEADS, 0, SIZE) + column).to(tl.float32)
+        wide *= tl.rsqrt(tl.sum(wide * wide, 1) / SIZE + epsilon)[:, None] * gain
+    real, imaginary = tl.split(tl.reshape(wide, (BLOCK, SIZE // 2, 2)))
+    turn = tl.load(turns + row * SIZE + column)
     cosine, sine = tl.split(tl.reshape(turn, (1, SIZE // 2, 2)))
     pairs = tl.join(real * cosine - imaginary * sine, real * sine + imaginary * cosine)
     x = tl.where(head < HEADS + KV_HEADS, tl.reshape(pairs, (BLOCK, SIZE)).to(x.dtype), x)

@@ -1,0 +1,1 @@
+"""Any image-text model of transformers, in batches through its own `generate`."""
