@@ -100,7 +100,7 @@ _BASE_MODEL_FLAGS: dict[str, tuple[Any, str]] = {
     "model": (str, "Hub name or folder. Default: LLaVA-1.5 7B with a GPU, else SmolVLM-256M."),
     **{
         name: _MODEL_FLAGS[name]
-        for name in ("revision", "model_base", "vision_tower", "dtype", "device", "threads")
+        for name in "revision model_base vision_tower max_pixels dtype device threads".split()
     },
 }
 _RECIPE_FLAGS: dict[str, tuple[Any, str]] = {

@@ -30,7 +30,7 @@ def plan_workers(model: ModelSettings, number: int | None) -> WorkerPlan:
     nodes = cluster_nodes()
     gpus = usable_gpus(nodes, model)
     name = model.model or (GPU_BASE_MODEL if gpus else CPU_MODEL)
-    model = pin(replace(model, model=name), has_gpu=gpus > 0)
+    model = pin(replace(model, model=name, backend="engine"), has_gpu=gpus > 0)
     if gpus and number and number > gpus:
         raise InputError(f"--workers {number} needs more GPUs than the cluster's {gpus}")
     if gpus:

@@ -92,7 +92,7 @@ class BatchCore(Core):
             is_alike = group.remaining == line[0].remaining
             if rows and not (is_alike and more <= _MOST_ROWS and more * length <= most_tokens):
                 continue
-            queue.running[group] = None  # so that a fault of its images is its own
+            queue.running[group] = None  # so that a fault in encoding ends it
             seen = [each.pictures for each in prompts if each.pictures.inputs]
             self.counters.vision_passes += sum(map(self._collator.encode, seen))
             if rows and len(outlines | set(map(outline, seen))) > 1:
