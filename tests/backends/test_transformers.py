@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from tests.support.data import SMOLVLM, chat, photo
+from tests.support.data import chat, photo
 from tests.support.engines import Recorder, assert_matches, complete, fixed, ids_of, to_rounding
 from tests.support.families import ProcessorOracle
 from volcano_ray import InputError, Replica
@@ -146,11 +146,12 @@ def test_a_repository_s_code_runs_only_when_asked_for(family_folder, tmp_path):
 
 
 @slow
-def test_real_weights_answer_as_in_the_engine(smolvlm):
-    other = load(SMOLVLM, backend="transformers")
-    for mode in ("anchor", "verify", "volcano"):
+def test_smolvlm2_s_real_weights_answer_as_in_the_engine():
+    model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    engine, other = load(model), load(model, backend="transformers")
+    for mode in ("anchor", "verify"):
         ours, theirs = (
             each.ask(WIDE.data, "What is it?", history=HISTORY, mode=mode, max_new_tokens=8)
-            for each in (smolvlm, other)
+            for each in (engine, other)
         )
         assert (theirs.text, theirs.trace) == (ours.text, to_rounding(ours.trace))

@@ -1,6 +1,7 @@
 """Loads a model and its processor through transformers' Auto classes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ def _load(files: Repository, settings: ModelSettings) -> tuple[Any, Any]:
         commit = _commit(Repository(str(settings.model), settings.revision))
         model = PeftModel.from_pretrained(model, str(settings.model), revision=commit)
         model = model.get_base_model()
-    processor = _processor_class(model.config).from_pretrained(source, **given)
+    processor = _processor(model.config, source, given)
     if not getattr(processor, "chat_template", None):
         raise ValueError("it has no chat template")
     if hasattr(processor.image_processor, "do_image_splitting"):
@@ -81,10 +82,15 @@ def _commit(files: Repository) -> str:
     return "main" if files.folder else files.revision()
 
 
-def _processor_class(config: Any) -> Any:
+def _processor(config: Any, source: str, given: dict[str, Any]) -> Any:
     """Without its video part, which would need torchvision even to take an image."""
     own = PROCESSOR_MAPPING.get(type(config), None)
     if own is None or "video_processor" not in own.get_attributes():
-        return AutoProcessor
+        return AutoProcessor.from_pretrained(source, **given)
     parts = [part for part in own.get_attributes() if part != "video_processor"]
-    return type(own.__name__, (own,), {"get_attributes": classmethod(lambda _: parts)})
+    changed = {
+        "get_attributes": classmethod(lambda _: parts),
+        "video_processor": SimpleNamespace(num_frames=None, fps=None),  # SmolVLM2 reads these
+    }
+    stills_only: Any = type(own.__name__, (own,), changed)
+    return stills_only.from_pretrained(source, **given, video_processor=None)

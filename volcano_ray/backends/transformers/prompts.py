@@ -74,6 +74,7 @@ class ProcessorPrompter(Prompter):
                     tokenize=True,
                     return_dict=True,
                     return_tensors="pt",
+                    processor_kwargs={"padding": False},  # with none, SmolVLM2 logs a warning
                     sanitize_control_tokens=True,
                 )
         except TemplateError as error:
