@@ -48,6 +48,8 @@ class ProcessorPrompter(Prompter):
     ) -> None:
         self.codec, self.end_ids = TextCodec(processor.tokenizer.backend_tokenizer), end_ids
         self._processor, self._context, self._max_pixels = processor, context, max_pixels
+        added, bos = processor.tokenizer.encode(""), processor.tokenizer.bos_token_id
+        self._start = (bos,) if bos in added else ()  # for a template that leaves it out
         self._lock = threading.Lock()  # for the tokenizer, whose settings each call changes
         self._shared = WeakValueDictionary[str, Pictures]()
 
@@ -74,7 +76,7 @@ class ProcessorPrompter(Prompter):
                     tokenize=True,
                     return_dict=True,
                     return_tensors="pt",
-                    processor_kwargs={"padding": False},  # with none, SmolVLM2 logs a warning
+                    processor_kwargs={"add_special_tokens": False},  # which sanitising forbids
                     sanitize_control_tokens=True,
                 )
         except TemplateError as error:
@@ -87,7 +89,11 @@ class ProcessorPrompter(Prompter):
         own = Pictures(name, _with_distortion(dict(inputs), chat.images))
         with self._lock:
             shared = self._shared.setdefault(name, own)
-        return ProcessedPrompt(tuple(ids[0].tolist()), by_token=by_token, pictures=shared)
+        keys = tuple(ids[0].tolist())
+        if self._start and keys[:1] != self._start:
+            keys = self._start + keys
+            by_token = {name: torch.cat([each[:1], each]) for name, each in by_token.items()}
+        return ProcessedPrompt(keys, by_token=by_token, pictures=shared)
 
     def _picture(self, image: Image) -> PIL.Image.Image:
         picture = decode(image)
