@@ -50,7 +50,9 @@ class TransformersPeer:
         """From ids and pixels, so that transformers works out the positions itself."""
         model, family, image_id = self._model, self._family, self._model.config.image_token_id
         prompt = family.prompt(chat, {image: family.lay_out(image) for image in chat.images})
-        keys = torch.tensor([[*prompt.keys, *generated[:-1]]], device=model.device)
+        keys = torch.tensor(
+            [[max(key, -1) for key in (*prompt.keys, *generated[:-1])]], device=model.device
+        )
         given = {
             "input_ids": keys.where(keys >= 0, image_id),
             "mm_token_type_ids": (keys < 0).int(),

@@ -67,7 +67,7 @@ def marker_s_place(replica, size, corner):
         tiles = [p for p in engine.family.lay_out(Image(encoded(picture))) if isinstance(p, Tile)]
         patches = [ImageRows(n * tile.length, tile, 0, tile.length) for n, tile in enumerate(tiles)]
         ids = np.zeros(sum(tile.length for tile in tiles), np.int32)
-        embed = torch.inference_mode()(lambda r, i=ids, p=patches: features.append(r.embed(i, p)))
+        embed = torch.inference_mode()(lambda r, i=ids, p=patches: features.extend(r.embed(i, p)))
         asyncio.run(engine.core.when_idle(embed))
     change = (features[1] - features[0]).norm(dim=1).numpy()
     painted = Attention([], change[None], tiles).on_photo(change)

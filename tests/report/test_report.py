@@ -136,6 +136,7 @@ def test_the_judge_s_reason_is_shown_and_no_middle_round_is_paid_for(tmp_path):
         assert "Lee et al." not in page.inner_text("body")  # the judge's prompt was ours
 
 
+@pytest.mark.slow
 def test_all_of_pope_is_small_enough_and_stands_beside_the_paper(tmp_path):
     names = {row["image"] for row in lines_of(shared("pope/coco_pope_random.json"))}
     real = sorted(shared("coco/val2014").iterdir())
