@@ -38,6 +38,7 @@ def test_the_stand_in_tokenizer_gives_the_real_one_s_lengths(toy, llava):
 @pytest.mark.parametrize(
     ("workload", "asked", "each"), [("pope-loop", 36, 75), ("snowball", 2, 32)]
 )
+@pytest.mark.slow
 def test_every_system_does_the_same_work(toy_folder, workload, asked, each):
     options = [
         "--model",

@@ -202,6 +202,7 @@ def test_another_run_is_refused_with_the_difference(head, tmp_path):
     assert answers_in(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_in_the_dtype_that_it_began_in(head, toy_folder, tmp_path):
     """No CPU would choose float16."""
     file, _ = write_questions(tmp_path, photos=2, each=1)

@@ -30,6 +30,7 @@ def many_rows(count):
     return [{"id": f"r{n}", "question": f"w{n % 7}?", "n": n} for n in range(count)]
 
 
+@pytest.mark.slow
 def test_three_replicas_share_a_small_job(head, toy_folder, tmp_path):
     _, rows = write_questions(tmp_path, photos=30, each=10)
     rows = [row | {"image": "0.png"} for row in rows[:150]] + rows[150:]
@@ -39,6 +40,7 @@ def test_three_replicas_share_a_small_job(head, toy_folder, tmp_path):
     assert max(shares) <= 150
 
 
+@pytest.mark.slow
 def test_shards_stream_past_a_late_repeat_and_a_killed_reader(head, toy, toy_folder, tmp_path):
     rows, out = many_rows(20_100), tmp_path / "out"
 
@@ -70,6 +72,7 @@ def test_shards_stream_past_a_late_repeat_and_a_killed_reader(head, toy, toy_fol
     ]
 
 
+@pytest.mark.slow
 def test_a_hopeless_run_stops_early_unless_told_to_go_on(head, tmp_path):
     rows = [{"image": f"{n}.png", "question": "Why?"} for n in range(1500)]
     rows[5]["question"] = ""

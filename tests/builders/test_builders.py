@@ -180,6 +180,7 @@ def field(prompt, name):
     return json.loads(re.search(f"^{name}: (.*)", prompt, re.MULTILINE)[1])
 
 
+@pytest.mark.slow
 def test_feedback_from_a_teacher_with_bad_replies(head, toy, toy_folder, tmp_path):
     photos = lines_of(shared("llava_sft/caps_boxes_coco2014_val_80.jsonl"))
     kinds = [

@@ -98,6 +98,7 @@ def test_a_run_records_its_method_and_reports_without_it(head, here, model, toy)
     assert not (head.home / "imported").exists()
 
 
+@pytest.mark.slow
 def test_a_task_and_a_sweep_of_a_user_s_option(head, here, model):
     write_questions(here)
     rows = [{"image": f"{n}.png", "things": "cats", "count": n} for n in range(3)]
@@ -143,6 +144,7 @@ print(batch.answer(rows, {str(toy_folder)!r}, **asked).take_all()[0]["answer"])
     assert 2 * (plain(toy, None, "Q?") + "!!") in said
 
 
+@pytest.mark.slow
 def test_serve_offers_the_methods_that_it_was_started_with(head, here, model, toy):
     (here / "other.py").write_text(SHOUT.replace("/imported", "/other"))
     asked, said = {"messages": messages(photo(1), "Q?")}, plain(toy, photo(1), "Q?")

@@ -97,6 +97,7 @@ def test_small_steps_are_replayed_with_no_python_and_the_same_logits(
     assert 4 * few < many
 
 
+@pytest.mark.slow
 def test_a_later_process_compiles_nothing(tmp_path):
     code = (
         "import torch; from volcano_ray.engine.kernels.cpu.linear import PackedLinear;"

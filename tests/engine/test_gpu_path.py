@@ -30,7 +30,7 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for
     ("dtype", "tolerance", "quantize"),
     [
         ("float32", 2e-4, ""),
-        ("float16", 0.1, ""),
+        pytest.param("float16", 0.1, "", marks=pytest.mark.slow),
         pytest.param("float32", 2e-4, "int8", marks=pytest.mark.slow),
     ],
 )

@@ -133,6 +133,7 @@ def test_llava_under_eviction_and_preemption(llava_folder, llava_oracle):
     assert engine.core.scheduler.tree.evicted_tokens > 0
 
 
+@pytest.mark.slow
 def test_smolvlm_under_eviction_and_preemption(smolvlm_oracle):
     engine = small_engine(SMOLVLM, 480, step_tokens=50)
     cases = mixed_cases(75)

@@ -164,6 +164,7 @@ def test_every_task_has_an_executable_job():
     }
 
 
+@pytest.mark.slow
 def test_answers_are_saved_and_judged_later_by_the_printed_command(
     head, toy_folder, judge, tmp_path
 ):
@@ -207,6 +208,7 @@ def test_answers_are_saved_and_judged_later_by_the_printed_command(
     assert command("compare", out, out)["runs"][0]["metrics"]["score"]["p_value"] == 1
 
 
+@pytest.mark.slow
 def test_a_sweep_shares_its_work_and_equals_single_runs(head, toy_folder, tmp_path):
     records = [
         {

@@ -1,6 +1,8 @@
 import asyncio
 import re
 
+import pytest
+
 from tests.support.data import shared
 from volcano_ray import MethodSettings
 from volcano_ray.core.extraction import read_yes_no
@@ -9,6 +11,7 @@ from volcano_ray.data import built_in
 from volcano_ray.eval.tasks.pope.question_files import read_questions
 
 
+@pytest.mark.slow
 def test_rvd_repairs_a_false_history_on_real_photos(smolvlm):
     questions = read_questions(str(shared("pope/with_images")), images=str(shared("coco/val2014")))
     cases = {}

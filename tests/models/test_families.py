@@ -32,7 +32,7 @@ from volcano_ray.models.loading.checkpoint import open_checkpoint
 from volcano_ray.report.attention import attention_of
 
 WIDE, TALL, SMALL = noise(300, 150), noise(130, 250), noise(90, 100)
-IN_CI = "qwen3", "next"
+IN_CI = ("qwen3",)  # which differs most from Llama
 HISTORY = "Describe it.", "A dog sleeps."
 CHATS = {
     "no image": chat(None, "Hi"),

@@ -45,6 +45,7 @@ def temporary_folders(user):
     return {*user.home.glob("volcano-ray-*"), *user.home.glob("ray/session_2*")}
 
 
+@pytest.mark.slow
 def test_a_killed_driver_leaves_no_process_and_the_next_run_clears_its_folders(user, tmp_path):
     with stalled_run(user, write_questions(tmp_path)[0]) as (driver, processes, command, released):
         assert {each.nice() for each in processes_named("Worker", driver)} == {
@@ -58,7 +59,8 @@ def test_a_killed_driver_leaves_no_process_and_the_next_run_clears_its_folders(u
     assert not left & temporary_folders(user)
 
 
-@pytest.mark.parametrize("name", ["raylet", pytest.param("gcs_server", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["raylet", "gcs_server"])
+@pytest.mark.slow
 def test_a_private_ray_that_dies_gives_one_line(user, tmp_path, name):
     with stalled_run(user, write_questions(tmp_path)[0]) as (driver, processes, *_):
         processes_named(name, driver)[0].kill()

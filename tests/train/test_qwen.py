@@ -23,7 +23,7 @@ def plain_loss(oracle, cases):
     return sum(losses) / len(losses)
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["qwen3", pytest.param("qwen2.5", marks=pytest.mark.slow)])
 def test_a_packed_step_and_its_export(name, lora, family_folder, tmp_path):
     folder, cases = family_folder(name), training.conversations(4, 1)
