@@ -97,7 +97,7 @@ def test_a_cancelled_request_leaves_its_batch(replica):
         heard = asyncio.Event()
         request = replace(fixed(10**4, chat(None, "On?")), on_token=lambda _: heard.set())
         endless = asyncio.create_task(replica.generator.generate(request))
-        await heard.wait()
+        await asyncio.wait_for(heard.wait(), 120)
         endless.cancel()
         return await replica.generator.generate(fixed(2, chat(None, "Next?")))
 
