@@ -116,7 +116,7 @@ def test_every_group_ends_on_the_right_values_and_no_slot_leaks(
     scheduler, pool, dropped = Scheduler(capacity, limits, Counters()), {}, set()
     groups = [new_group(w["prompts"], w["new"], n, w["priority"]) for n, w in enumerate(wanted)]
     now, unread = 0, []
-    while now <= 20 or scheduler.busy or unread:
+    while now <= 20 or scheduler.running or scheduler.waiting or unread:
         for group, want in zip(groups, wanted, strict=True):
             if want["at"] == now:
                 scheduler.add(group)

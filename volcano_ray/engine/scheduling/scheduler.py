@@ -81,10 +81,6 @@ class Scheduler:
         self.waiting: list[SequenceGroup] = []  # sorted by rank
 
     @property
-    def busy(self) -> bool:
-        return bool(self.running or self.waiting)
-
-    @property
     def grace_steps(self) -> int:
         """For how many full steps a released prefix is safe from eviction by new ones."""
         return int(self.tree.capacity * _KEPT_FOR_FOLLOW_UPS) // self._limits.step_tokens
