@@ -88,7 +88,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
         ("a.csv", "image,question\na.jpg,Red, or blue?\n", "line 2 has 3 cells"),
         ("a.csv", 'image,question\na.jpg,"Red\nb.jpg,Blue\n', "line 2: unexpected end"),
         ("a.csv", "image,question,Question\na,b,c\n", "'question' appears twice"),
-        ("a.csv", CSV.encode("cp1252"), "line 2 is not UTF-8"),
+        ("a.csv", "\ufeffimage,question\na.jpg,".encode() + b"Caf\xe9?", "line 2 is not utf-8"),
         (
             "a.csv",
             "image,prompt\na.jpg,Why?\n",

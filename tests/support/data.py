@@ -1,4 +1,6 @@
+import gzip
 import io
+import json
 import os
 from pathlib import Path
 
@@ -21,6 +23,14 @@ def shared(name):
     if not path.exists():
         lacking(f"../shared/data/{name}")
     return path
+
+
+def unpacked(name):
+    return json.loads(gzip.decompress(shared(name).read_bytes()))
+
+
+def case(name):
+    return shared("../cases").resolve() / name
 
 
 def encoded(picture, kind="PNG", **options):

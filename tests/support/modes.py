@@ -5,6 +5,8 @@ MODES = [
     "verify",
     "rvd",
     "vcd",
+    "m3id",
+    "icd",
     "volcano+anchor",
     "volcano+rvd",
     "verify+anchor",

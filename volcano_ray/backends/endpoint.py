@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import json
 import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -54,7 +55,8 @@ class Endpoint:
         )
         self._threads = ThreadPoolExecutor(settings.concurrency, "endpoint")
         self._data_url = lru_cache(maxsize=2 * settings.concurrency)(_data_url)
-        self._cap_parameter = "max_tokens"
+        # A judge or a teacher may reason at any length before its reply.
+        self._cap_parameter, self._is_capped = "max_tokens", role == "endpoint"
         self._takes_sampling = self._gives_scores = True
         self._fault: VolcanoError | None = None
 
@@ -96,17 +98,17 @@ class Endpoint:
                 thought, text = thinking.split(message.content)
                 return Completion(text.strip(), finish, *_usage(reply), thinking=thought)
             if choices and choices[0].finish_reason == "length":  # again, it would only cost more
-                cap = request.sampling.max_new_tokens
-                raise SampleError(
-                    f"the endpoint's model used all {cap:,} tokens before it answered"
-                )
+                cap = f"{request.sampling.max_new_tokens:,}" if self._is_capped else "its"
+                raise SampleError(f"the endpoint's model used all {cap} tokens before it answered")
         raise EmptyReply(f"the endpoint gave an empty reply {_TRIES_WHEN_EMPTY} times")
 
     def _call(self, request: Request) -> Any:
         if self._fault:  # so that the calls still queued send nothing
             raise self._fault
         sampling, cap_parameter = request.sampling, self._cap_parameter
-        options: dict[str, Any] = {cap_parameter: sampling.max_new_tokens}
+        options = _constraints(sampling)
+        if self._is_capped:
+            options[cap_parameter] = sampling.max_new_tokens
         if self._takes_sampling:
             options["temperature"] = sampling.temperature
             if sampling.temperature:
@@ -151,6 +153,8 @@ class Endpoint:
                 return InputError(self._credentials.refusal(error.status_code))
             case openai.NotFoundError():
                 return InputError(f"{self._endpoint} has no model {self._model!r}: {said}")
+            case openai.RateLimitError() if "insufficient_quota" in (error.code, error.type):
+                return VolcanoError(f"the account at {self._endpoint} has no quota left: {said}")
             case openai.APITimeoutError():
                 return SampleError("the endpoint timed out on every try")
             case openai.APIConnectionError():
@@ -167,6 +171,21 @@ class Endpoint:
             content = [*images, {"type": "text", "text": turn.text}] if images else turn.text
             messages.append({"role": turn.role, "content": content})
         return messages
+
+
+def _constraints(sampling: Sampling) -> dict[str, Any]:
+    """Each is sent only if it is set, as many servers refuse some of them."""
+    options: dict[str, Any] = {
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "extra_body": {"top_k": sampling.top_k} if sampling.top_k else {},
+    }
+    if sampling.repetition_penalty != 1:
+        options["extra_body"]["repetition_penalty"] = sampling.repetition_penalty
+    if sampling.json_schema:
+        schema = {"name": "answer", "schema": json.loads(sampling.json_schema)}
+        options["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return {name: value for name, value in options.items() if value}
 
 
 def _usage(reply: Any) -> tuple[int, int]:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import re
+import sys
 from functools import cached_property
 
 from volcano_ray.backends.credentials import Role
@@ -13,7 +14,7 @@ from volcano_ray.core.errors import InputError, SampleError
 from volcano_ray.core.settings import ModelSettings
 
 TEMPERATURES = (0.0, 0.5, 1.0)  # a reply that cannot be used is asked for again, a little warmer
-_MOST_TOKENS = 2048
+_PATIENCE_SECONDS = 600  # for a model that reasons first
 
 
 class ReplyCache:
@@ -53,15 +54,17 @@ class ReplyCache:
         return reply
 
     async def _call(self, prompt: str, temperature: float) -> str:
-        sampling = Sampling(max_new_tokens=_MOST_TOKENS, temperature=temperature)
+        sampling = Sampling(max_new_tokens=sys.maxsize, temperature=temperature)
         request = Request((Conversation((Turn("user", prompt),)),), sampling)
-        return (await self._model.generate(request)).text
+        if (reply := await self._model.generate(request)).finish == "length":
+            raise SampleError(f"the {self._role}'s reply was cut off by its server's own limit")
+        return reply.text
 
     @cached_property
     def _model(self) -> Generator:
         from volcano_ray.backends.endpoint import Endpoint
 
-        return Endpoint(self._remote, role=self._role)
+        return Endpoint(self._remote, role=self._role, timeout=_PATIENCE_SECONDS)
 
 
 def quoted(value: object) -> str:

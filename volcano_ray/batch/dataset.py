@@ -59,7 +59,7 @@ def _pack(table: pa.Table, columns: ColumnNames, root: str, size: BlockSize) -> 
     names = table.column_names
     rows = table.to_pylist()
     columns.check("the dataset", rows[0])
-    samples = [columns.sample("", columns.usual(row)).located(root) for row in rows]
+    samples = [columns.sample("", columns.suiting(row).usual(row)).located(root) for row in rows]
     table = table.rename_columns([carried_name(name, names) for name in names])
     growth = max(len(samples) // _ROWS_IN_SMALLEST_BLOCKS, 1)
     blocks = group(dict(enumerate(samples)), size._replace(least=size.least * growth))

@@ -93,7 +93,9 @@ def _items(sources: Sources, teacher: Teacher | None, drop: Drop) -> dict[str, I
         annotations = Annotations([sources.data, *sources.annotations])
         photos = annotations.photos_in(sources.image_folder, sources.limit, drop)
     else:
-        records = list(islice(read_conversations(sources.data), sources.limit))
+        records = list(
+            islice(read_conversations(sources.data, sources.image_column), sources.limit)
+        )
         if not sources.annotations:
             raise InputError("conversations need --annotations: their photos' objects or captions")
         annotations, first_turns = Annotations(sources.annotations), {}

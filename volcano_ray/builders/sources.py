@@ -12,6 +12,7 @@ from volcano_ray.data.tables import read_rows
 class Sources:
     data: str
     images: str | None = None
+    image_column: str | None = None
     annotations: Sequence[str] = ()
     limit: int | None = None
     pairs: int = 3  # of a present and an absent object, for each photo

@@ -16,6 +16,7 @@ from volcano_ray.cli.methods import give_signature
 from volcano_ray.cli.options import (
     Chosen,
     Command,
+    ImageColumn,
     Images,
     Json,
     KeepGoing,
@@ -47,7 +48,7 @@ class Batch:
 
     out: Out = None
     images: Images = None
-    image_column: Annotated[str | None, typer.Option(help="Default: image.")] = None
+    image_column: ImageColumn = None
     id_column: Annotated[str | None, typer.Option(help="Default: id.")] = None
     limit: Limit = None
     replicas: Replicas = None

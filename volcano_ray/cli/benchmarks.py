@@ -1,7 +1,7 @@
 """The `eval`, `score` and `compare` subcommands."""
 
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +13,7 @@ from volcano_ray.cli.running import conclude, leave, report, run_batch
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.settings import flag
 from volcano_ray.eval import tasks
+from volcano_ray.methods.settings import Defaults
 
 if TYPE_CHECKING:
     from volcano_ray.eval.scoring.judge import Judge
@@ -45,12 +46,14 @@ def evaluate(
     from volcano_ray.runs.folder import RunFolder
 
     name, benchmark, judge = _benchmark(task, chosen)
-    method, sweep = chosen.sweep(mode=type(benchmark).mode, max_new_tokens=benchmark.max_new_tokens)
+    method, sweep = chosen.modes(mode=type(benchmark).mode, max_new_tokens=benchmark.max_new_tokens)
     assert method.mode
     if ablations and (sweep or not answers.has_ablations(method.mode, method.options)):
         raise InputError(
             "--ablations needs a Volcano mode with three rounds and a decide rule, and no sweep"
         )
+    for variant in sweep if "endpoint" in chosen.given else ():
+        Defaults.of(chosen.model()).fill(replace(method, **variant))  # refuses one that blends
     questions = benchmark.read(with_images=True)
     questions.check(images_given=bool(benchmark.sources.images))
     samples = questions.samples
@@ -100,12 +103,16 @@ def score(
     grades: Annotated[
         str | None, typer.Option(help="The official script's saved judge output.")
     ] = None,
+    prediction_column: Annotated[
+        str | None, typer.Option(help="The answer file's column with the model's answers.")
+    ] = None,
     ablations: Ablations = False,
     json: Json = False,
 ) -> None:
     """Score anyone's answers."""
     from volcano_ray.eval.scoring.saved import score_saved
 
+    chosen = Chosen(chosen.given | {"prediction_column": prediction_column})
     name, benchmark, judge = _benchmark(task, chosen)
     summary = score_saved(name, benchmark, answers, grades, judge, ablations=ablations)
     if not json:

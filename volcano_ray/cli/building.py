@@ -1,12 +1,13 @@
 """The `build` subcommands."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from volcano_ray.cli import printing
-from volcano_ray.cli.options import Chosen, Images, Json, Out, Replicas, with_flags
+from volcano_ray.cli.options import Chosen, ImageColumn, Images, Json, Out, Replicas, with_flags
 from volcano_ray.cli.progress import watching
 from volcano_ray.cli.running import leave
 from volcano_ray.core.errors import InputError
@@ -34,6 +35,7 @@ def feedback(
     chosen: Chosen,
     data: Annotated[str, typer.Option(help="COCO's annotations, or LLaVA's conversations.")],
     images: Images = None,
+    image_column: ImageColumn = None,
     out: Out = None,
     annotations: Annotations = None,
     limit: Limit = None,
@@ -52,7 +54,9 @@ def feedback(
 
     with watching() as watcher:
         summary = build_feedback(
-            _sources(data, images, annotations, limit, pairs, seed),
+            replace(
+                _sources(data, images, annotations, limit, pairs, seed), image_column=image_column
+            ),
             _teacher(chosen),
             chosen.model(),
             chosen.method(mode="direct", max_new_tokens=max_new_tokens),

@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from typing import Annotated
 
 import typer
 
@@ -24,6 +25,26 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"volcano-ray {version('volcano-ray')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -62,6 +83,7 @@ app.command("eval", cls=TakesMode)(benchmarks.evaluate)
 app.command()(benchmarks.score)
 app.command()(benchmarks.compare)
 app.command()(reports.report)
+app.command()(reports.export)
 app.command(cls=TakesMode)(reports.explain)
 app.command(cls=TakesMode)(serving.serve)
 app.add_typer(building.app, name="build")

@@ -9,15 +9,17 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from volcano_ray.cli.methods import PREFIX, give_signature, keyword, option_flags
+from volcano_ray.cli.methods import PREFIX, give_signature, keyword, mode_names, option_flags
 from volcano_ray.core import settings
 from volcano_ray.core.errors import InputError
+from volcano_ray.core.method import check_modules_differ
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.methods import BUILT_IN, CHECK, OPTIONS
+from volcano_ray.methods import BUILT_IN, CHECK, OPTIONS, load_mode
 from volcano_ray.methods.settings import MethodSettings, parse_options
 
 Command = Callable[..., None]
 Images = Annotated[str | None, typer.Option(help="Folder that image paths are relative to.")]
+ImageColumn = Annotated[str | None, typer.Option(help="Default: image.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Take only the first N questions.")]
 Out = Annotated[
     str | None,
@@ -60,12 +62,18 @@ _METHOD_FLAGS: dict[str, tuple[Any, str]] = {
     "mode": (
         list[str],
         f"{', '.join(BUILT_IN)}, OUTER+INNER, or your own as file.py:name. "
-        "Default: the task's, or else chosen for the checkpoint.",
+        "`eval` takes several, as a,b,c. Default: the task's, or else chosen for the checkpoint.",
     ),
     "set": (list[str], "NAME=VALUE: any option of the mode. May be repeated."),
     "max_new_tokens": (int, "For each stage. Default: 1024, or the task's."),
     "temperature": (float, "Default: 0, which is greedy."),
     "top_p": (float, "Default: 1."),
+    "top_k": (int, "Sample among this many tokens. Default: all."),
+    "repetition_penalty": (float, "As in transformers, on the prompt too. Default: 1."),
+    "frequency_penalty": (float, "As in OpenAI's API, from -2 to 2. Default: 0."),
+    "presence_penalty": (float, "As in OpenAI's API, from -2 to 2. Default: 0."),
+    "json_schema": (Path, "File with a JSON schema that the final answer is held to."),
+    "logprobs": (bool, "Put the answer's tokens and their log-probabilities in its trace."),
     "seed": (int, "For sampling, and for a method's own draws. Default: 0."),
     "system": (str, "System prompt. Default: the model's own."),
 }
@@ -84,6 +92,11 @@ _DATA_FLAGS: dict[str, tuple[Any, str]] = {
     "settings": (str, "Snowball: some of clean,hallu,fact,irrelevant. Default: all in the data."),
     "question_prompts": (str, "Snowball: formatting, question or both. Default: all in the data."),
     "wordings": (Literal["held-out", "tuning"], "Memory: which set. Default: held-out."),
+    "subtasks": (str, "MME, AMBER: some of them, such as existence,count. Default: all."),
+    "id_column": (str, "What the data's table calls the id, if not by the usual name."),
+    "image_column": (str, "The same for the image."),
+    "question_column": (str, "The same for the question."),
+    "answer_column": (str, "The same for the right answer."),
 }
 _JUDGE_FLAGS: dict[str, tuple[Any, str]] = {
     "judge_model": (str, "The judge's name. Key: JUDGE_API_KEY, or OPENAI_API_KEY at OpenAI."),
@@ -158,6 +171,35 @@ class Chosen:
         if method.mode:  # the flag of another built-in mode does no harm, but `--set` is exact
             parse_options(self._set(), method.mode.parameters, method.mode)
         return method
+
+    def modes(self, **defaults: Any) -> tuple[MethodSettings, list[dict[str, Any]]]:
+        """For `eval`. Gives the settings, and what each of several modes changes in them."""
+        names = mode_names(self.given["mode"][-1]) if "mode" in self.given else []
+        if len(names) < 2:
+            return self.sweep(**defaults)
+        modes, options = list(map(load_mode, names)), self.options()
+        if len({mode.name for mode in modes}) < len(modes):
+            raise InputError(f"--mode has one name twice: {', '.join(map(str, modes))}")
+        check_modules_differ(method for mode in modes for method in mode.methods)
+        known = {name: each for mode in modes for name, each in mode.parameters.items()}
+        if unknown := self._set().keys() - known.keys():
+            raise InputError(f"none of these modes has an option {min(unknown)}")
+        if swept := [
+            k for k, v in options.items() if k in known and known[k].is_number and "," in v
+        ]:
+            raise InputError(f"{settings.flag(swept[0])} cannot be swept with several modes")
+        shared = defaults | self.among(MethodSettings)
+        every = [
+            MethodSettings(
+                **shared
+                | {
+                    "mode": mode,
+                    "options": {k: options[k] for k in mode.parameters if k in options},
+                }
+            )
+            for mode in modes
+        ]
+        return every[0], [{"mode": each.mode, "options": each.options} for each in every]
 
     def options(self) -> dict[str, Any]:
         return self.prefixed(PREFIX) | self._set()

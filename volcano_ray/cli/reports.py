@@ -1,4 +1,4 @@
-"""The `report` and `explain` subcommands."""
+"""The `report`, `export` and `explain` subcommands."""
 
 import os
 import time
@@ -34,6 +34,22 @@ def report(
         printing.emit_json({"report": path})
     else:
         printing.output.print(printing.plain(path), soft_wrap=True)
+
+
+def export(
+    run: Annotated[str, typer.Argument(help="A folder of `run`, `check` or `eval`.")],
+    file: Annotated[str, typer.Argument(help="A .csv, .xlsx, .jsonl or .parquet file.")],
+    json: Json = False,
+) -> None:
+    """Write a run's answers as one flat table."""
+    from volcano_ray.core import storage
+    from volcano_ray.report.export import export
+
+    rows = export(run, file)
+    if json:
+        printing.emit_json({"file": storage.absolute(file), "rows": rows})
+    else:
+        printing.note(f"{rows:,} rows: {storage.absolute(file)}")
 
 
 @with_flags("Model", "Method")

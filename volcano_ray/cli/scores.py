@@ -1,6 +1,7 @@
 """Prints scores and comparisons."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from rich import box
@@ -10,6 +11,7 @@ from volcano_ray.cli.printing import note, output, plain, show_claims
 
 Shares = Collection[str]
 _NO_INTERVAL = "A figure has no interval if it rests on too few photos, or if they all score alike."
+_COSTS = {"calls": "calls", "prompt_tokens": "tokens in", "new_tokens": "tokens out"}
 _CUT = "captions were cut off, and are scored as they stand"
 
 
@@ -33,7 +35,11 @@ def show_scores(summary: Mapping[str, Any], shares: Shares) -> None:
     if "initial" in summary:
         add("initial answers", summary["initial"]["metrics"])
     variants = summary.get("variants", {})
-    overall = "final answers" if "initial" in summary else next(iter(variants), "overall")
+    overall = (
+        "final answers"
+        if "initial" in summary
+        else next(iter(variants), "overall").removeprefix("mode=")
+    )
     add(overall, summary["metrics"], "bold")
     ranges = summary["intervals"]
     for end, label in enumerate(("  95% interval from", "  to") if any(ranges.values()) else ()):
@@ -91,23 +97,31 @@ def _show_run(run: Mapping[str, Any]) -> None:
 
 
 def _show_variants(variants: Mapping[str, Any], shares: Shares) -> None:
-    """Prints a row for each variant. The interval and p-value are of the first metric."""
+    """Prints a row for each variant, paired with the first on the first metric."""
     first, *others = list(next(iter(variants.values()))["metrics"])[:4] or [""]
-    headings = (first, "95% interval", *others, "fixed", "broken", "p")
-    table = Table("", *headings, box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+    plain_table = partial(Table, box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+    table = plain_table("", first, "95% interval", *others)
+    costs = [name for name in _COSTS if name in next(iter(variants.values())).get("usage", {})]
+    paired = plain_table(
+        "", "change", "95% interval", "p", "fixed", "broken", *(_COSTS[name] for name in costs)
+    )
 
     def figures(each: Mapping[str, Any]) -> list[str]:
         pair = (_number(each[key].get(first), first in shares) for key in ("metrics", "intervals"))
         return [*pair, *(_number(each["metrics"].get(name), name in shares) for name in others)]
 
-    for label, each in variants.items():
-        against = each["against_first"]
-        p_value = against["metrics"].get(first, {}).get("p_value", 1)
-        counts = (str(against[key]) for key in ("fixed", "broken"))
-        table.add_row(plain(label), *figures(each), *counts, f"{p_value:.3f}")
-        for name, control in each.get("controls", {}).items():
-            table.add_row(plain(f"  {name}"), *figures(control), style="dim")
+    for number, (label, each) in enumerate(variants.items()):
+        name, against = plain(label.removeprefix("mode=")), each["against_first"]
+        table.add_row(name, *figures(each))
+        for called, control in each.get("controls", {}).items():
+            table.add_row(plain(f"  {called}"), *figures(control), style="dim")
+        effect = [""] * 5
+        if number and (change := against["metrics"].get(first)):
+            effect = [_number(change[key], first in shares) for key in ("difference", "interval")]
+            effect += f"{change['p_value']:.3f}", str(against["fixed"]), str(against["broken"])
+        paired.add_row(name, *effect, *(f"{each['usage'].get(cost, 0):,}" for cost in costs))
     output.print(table)
+    output.print(f"{first}, paired with the first row's:", paired)
 
 
 def _show_counts(summary: Mapping[str, Any]) -> None:
@@ -124,6 +138,8 @@ def _show_counts(summary: Mapping[str, Any]) -> None:
             output.print(f"{name}: {each['cut']:,} {_CUT}.")
     if summary.get("unmatched"):
         output.print(f"{summary['unmatched']:,} answers are to other questions, and are left out.")
+    if caveat := summary.get("caveat"):
+        output.print(caveat)
     if judge := summary.get("judge"):
         said = judge.get("grades") or f"{judge['model']}, with the prompt {judge['prompt']}"
         output.print(plain(f"Judge: {said}."))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from volcano_ray.cli import printing
-from volcano_ray.cli.options import Chosen, Images, Json, Out, with_flags
+from volcano_ray.cli.options import Chosen, ImageColumn, Images, Json, Out, with_flags
 from volcano_ray.cli.progress import watching
 from volcano_ray.cli.running import leave
 from volcano_ray.core.errors import missing_extra
@@ -17,9 +17,12 @@ def train(
     chosen: Chosen,
     data: Annotated[
         list[str],
-        typer.Option(help="LLaVA conversations, or a folder of `build feedback`. May be repeated."),
+        typer.Option(
+            help="LLaVA's or LLaMA-Factory's records, or a folder of `build feedback`. Repeatable."
+        ),
     ],
     images: Images = None,
+    image_column: ImageColumn = None,
     out: Out = None,
     validation: Annotated[
         list[str] | None, typer.Option(help="Records whose loss is measured at each checkpoint.")
@@ -31,7 +34,7 @@ def train(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Fine-tune LLaVA or SmolVLM with Ray Train and ZeRO-3. The same command resumes."""
+    """Fine-tune a model with Ray Train and ZeRO-3. The same command resumes."""
     if not all(map(find_spec, ("deepspeed", "peft", "tensorboardX"))):
         raise missing_extra("training", "train")
     from volcano_ray.train import run
@@ -39,9 +42,13 @@ def train(
     from volcano_ray.train.recipe import Recipe
 
     model, recipe = chosen.model(), Recipe(**chosen.among(Recipe))
-    corpora = Corpus(data, images, limit), Corpus(validation or (), images, limit)
+    training, held_out = (
+        Corpus(each or (), images, limit, image_column) for each in (data, validation)
+    )
     with watching() as watcher:
-        summary = run.train(*corpora, model, recipe, out=out, workers=workers, watcher=watcher)
+        summary = run.train(
+            training, held_out, model, recipe, out=out, workers=workers, watcher=watcher
+        )
     if not json:
         losses = (
             f"{name.replace('_', ' ')} {loss:.3f}" for name, loss in summary["metrics"].items()

@@ -107,10 +107,19 @@ class Sampling:
     max_new_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    repetition_penalty: float = 1.0  # transformers': on the prompt's tokens too
+    frequency_penalty: float = 0.0  # these two are OpenAI's: on the completion's tokens alone
+    presence_penalty: float = 0.0
+    json_schema: str | None = None  # as JSON text. Only tokens that keep to it can be picked
     seed: int = 0
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to give beside each token's own
     stop: tuple[str, ...] = ()  # texts that end the completion, and are left out of it
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
 
 @dataclass(frozen=True, slots=True)

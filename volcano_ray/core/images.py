@@ -53,8 +53,8 @@ def _check_size(size: int, name: str) -> None:
 def _read(location: str, limit: int) -> bytes:
     if location.startswith("data:"):  # not by urllib, whose cache would keep the last 128 URLs
         kind, content = location.split(",", 1)
-        data = urllib.parse.unquote_to_bytes(content)
-        return base64.b64decode(data) if kind.endswith(";base64") else data
+        data = urllib.parse.unquote_to_bytes(content)  # its padding may be missing
+        return base64.b64decode(data + b"==") if kind.endswith(";base64") else data
     if location.startswith(("http://", "https://")):
         request = urllib.request.Request(location, headers={"User-Agent": "volcano-ray"})
         with urllib.request.urlopen(request, timeout=_URL_TIMEOUT_SECONDS) as response:

@@ -4,11 +4,21 @@ import re
 from collections.abc import Sequence
 
 SHORT_ANSWER = "Answer the question using a single word or phrase."
+PICK_A_LETTER = "Answer with the option's letter from the given choices directly."
 DESCRIBE = "Please describe the given image in detail."
 
+_FORMAT_INSTRUCTION = re.compile(
+    r"(?i)(please )?answer (the question using a single word or phrase|yes or no"
+    r"|this question with one word)\.?"
+)
 _VOWEL_SOUND = re.compile("[aeio]|u(?!ni|ten|s)", re.IGNORECASE)
 _PLURALS = {"person": "people", "mouse": "mice", "knife": "knives"}
 _UNCHANGED = ("sheep", "broccoli", "fish", "deer")
+
+
+def without_instruction(question: str) -> str:
+    """A benchmark's question as every harness has it: on one line, with no word on the format."""
+    return " ".join(_FORMAT_INSTRUCTION.sub("", question.replace("<image>", "")).split())
 
 
 def with_article(thing: str) -> str:

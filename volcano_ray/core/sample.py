@@ -155,7 +155,7 @@ def _entries(row: Mapping[str, Any], column: str) -> Sequence[Mapping[str, Any]]
     if isinstance(value, str):  # a spreadsheet cell holds the list as JSON
         try:
             value = json.loads(value.strip() or "null")
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"`{column}` is not valid JSON: {error}") from error
     if value is None:
         return ()

@@ -6,9 +6,9 @@ import re
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 from pyarrow import fs
@@ -68,6 +68,12 @@ def read_file(location: str) -> bytes | None:
 def write_file(
     location: str, chunks: Iterable[bytes | pa.Buffer], *, durable: bool = False
 ) -> None:
+    with writing(location, durable=durable) as file:
+        file.writelines(chunks)
+
+
+@contextmanager
+def writing(location: str, *, durable: bool = False) -> Iterator[BinaryIO]:
     """Writes a file whole or not at all. A `durable` one outlasts a power failure."""
     filesystem, path = resolve(location)
     folder, is_local = os.path.dirname(path), isinstance(filesystem, fs.LocalFileSystem)
@@ -79,7 +85,7 @@ def write_file(
         with open(draft, "w+b", buffering=2**20) as file:
             if not is_local:
                 os.remove(draft)  # so that a kill leaves nothing
-            file.writelines(chunks)
+            yield file
             file.seek(0)
             if not is_local:
                 fs.copy_files(f"/dev/fd/{file.fileno()}", path, destination_filesystem=filesystem)

@@ -42,6 +42,14 @@ class ColumnNames(NamedTuple):
         """The column names that a reader should find whatever their case."""
         return (*self.given().values(), *COLUMNS)
 
+    def suiting(self, cells: Mapping[str, Any]) -> ColumnNames:
+        """These names or, for a row of one of LLaVA's question files, LLaVA's."""
+        is_llavas = "question_id" in cells and "text" in cells and not self.question
+        if not is_llavas or cells.keys() & {"question", "messages", "prompt"}:
+            return self
+        id = self.id or (None if "id" in cells else "question_id")
+        return self._replace(id=id, question="text")
+
     def usual(self, cells: dict[str, Any]) -> dict[str, Any]:
         """Renames cells to the usual names. One that had such a name becomes `input_image`, say."""
         if not any(self):
@@ -97,7 +105,7 @@ class ColumnNames(NamedTuple):
             is_in_messages = name == usual == "image" and "messages" in first
             if self._spelt(name) not in first and not is_in_messages:
                 raise InputError(f"{location} has no `{name}` for {self._option(usual)}. {found}")
-        cells = self.usual(dict(first))
+        cells = (self if has_question else self.suiting(first)).usual(dict(first))
         if not (has_question or {"question", "messages"} & cells.keys()):
             raise InputError(
                 f"{location} has no `question` or `messages` column, only {', '.join(first)}. "
@@ -151,6 +159,16 @@ class TextColumnNames(ColumnNames):
 
     def _option(self, usual: str) -> str:
         return super()._option("text" if usual == "question" else usual)
+
+
+def with_last_reply_apart(cells: dict[str, Any]) -> dict[str, Any]:
+    """A record of LLaMA-Factory's ends with the reply to learn, which becomes its `answer`."""
+    match cells.get("messages"):
+        case [*asked, {"role": "assistant", "content": str(reply)}] if (
+            "images" in cells and "answer" not in cells
+        ):
+            return cells | {"messages": asked, "answer": reply}
+    return cells
 
 
 def used_columns(names: Collection[str]) -> set[str]:

@@ -1,4 +1,4 @@
-"""LLaVA's conversation format, in which training data comes."""
+"""LLaVA's and LLaMA-Factory's conversation formats, in which training data comes."""
 
 import os
 from collections.abc import Iterator
@@ -7,19 +7,30 @@ from typing import Any
 from volcano_ray.core import storage
 from volcano_ray.core.chat import Turn
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.sample import PLACEHOLDER, Sample, image_sources, place_images, valid_text
-from volcano_ray.data.tables import read_rows
+from volcano_ray.core.sample import (
+    IMAGE_KEYS,
+    PLACEHOLDER,
+    Sample,
+    image_sources,
+    place_images,
+    valid_text,
+)
+from volcano_ray.data.tables import Renaming, its_columns, read_rows
 
+_TURNS = ("conversations", "messages")
 _ASKS = ("human", "user")
 _ANSWERS = ("gpt", "assistant")
 
 
-def read_conversations(location: str) -> Iterator[Sample]:
+def read_conversations(location: str, image_column: str | None = None) -> Iterator[Sample]:
     """Reads a file's records. A bad one carries its error; a file of another kind is refused."""
-    rows = read_rows(storage.absolute(location), ("id", "image", "conversations"))
-    for index, (place, cells) in enumerate(rows):
-        if index == 0 and "conversations" not in cells:
-            raise InputError(f"{place} has no `conversations`: is this in LLaVA's format?")
+    renamed = [Renaming("--image-column", image_column, "image")] if image_column else []
+    known = ("id", *IMAGE_KEYS, *_TURNS)
+    for index, row in enumerate(read_rows(storage.absolute(location), known, renamed=renamed)):
+        place, cells = row
+        if index == 0 and not cells.keys() & {*_TURNS, "instruction"}:
+            said = f"{place} has no `conversations`: is this in LLaVA's or LLaMA-Factory's format?"
+            raise InputError(f"{said} {its_columns(row)}")
         id = str(cells.get("id", index))
         try:
             yield Sample(id, *_messages(cells), columns={"place": place})
@@ -37,19 +48,27 @@ def one_turn(id: str, image: str, question: str, answer: str) -> dict[str, Any]:
 
 
 def _messages(cells: dict[str, Any]) -> tuple[tuple[Turn, ...], str | None]:
-    turns, images = cells.get("conversations"), image_sources(cells.get("image") or None)
-    if not isinstance(turns, list):
-        raise InputError("`conversations` must be a list")
+    images = image_sources(cells.get("image") or cells.get("images") or None)
     messages: list[Turn] = []
-    system = None
-    for turn in turns:
+    system = valid_text(cells["system"]) if isinstance(cells.get("system"), str) else None
+    for turn in _turns(cells):
         match turn:
-            case {"from": "system", "value": str(text)} if not messages:
-                system = valid_text(text)
-            case {"from": who, "value": str(text)} if who in _ASKS and len(messages) % 2 == 0:
-                messages.append(Turn("user", valid_text(text)))
-            case {"from": who, "value": str(text)} if who in _ANSWERS and len(messages) % 2:
-                messages.append(Turn("assistant", valid_text(text)))
-            case _:
-                raise InputError("turns need a `value`, and must be `from` human and gpt by turns")
-    return tuple(place_images(messages, images)), system
+            case {"from": who, "value": str(text)} | {"role": who, "content": str(text)}:
+                is_asking = len(messages) % 2 == 0
+                if who == "system" and not messages:
+                    system = valid_text(text)
+                    continue
+                if who in (_ASKS if is_asking else _ANSWERS):
+                    messages.append(Turn("user" if is_asking else "assistant", valid_text(text)))
+                    continue
+        raise InputError("turns need a `value`, and must be `from` human and gpt by turns")
+    return tuple(place_images(messages, images)), system or None
+
+
+def _turns(cells: dict[str, Any]) -> list[Any]:
+    if not cells.keys() & _TURNS and "instruction" in cells:  # Alpaca's form
+        asked = "\n".join(str(cells[name]) for name in ("instruction", "input") if cells.get(name))
+        return [{"from": "human", "value": asked}, {"from": "gpt", "value": cells.get("output")}]
+    if not isinstance(turns := cells.get("conversations", cells.get("messages")), list):
+        raise InputError("`conversations` must be a list")
+    return turns

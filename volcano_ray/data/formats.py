@@ -1,13 +1,11 @@
 """Rows from JSON, CSV, TSV, Excel, Parquet and WebDataset files, local or in object storage."""
 
-import csv
 import io
 import os
 import re
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import filterfalse, islice
 from tarfile import TarError
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
@@ -17,12 +15,14 @@ import pyarrow as pa
 from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError
 from volcano_ray.data.json_stream import JsonStream
-from volcano_ray.data.photos import is_photo
+from volcano_ray.data.sheets import delimited_rows, workbook_rows
 from volcano_ray.data.webdataset import webdataset_rows
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _STREAMED = (*_JSON, ".csv", ".tsv", ".tar")  # these may also end in .gz
 TABLE_SUFFIXES = (*_STREAMED, ".parquet", ".xlsx")
+_UNICODE_TEXT = ".txt"  # Excel's, with tabs. It is read only if named, as most are no tables
+_BLOCK, _BLOCKS_SEARCHED = 2**16, 256
 _PARQUET_BATCH_ROWS = 64  # few, since each may hold an image
 
 type Mark = tuple[int, ...]  # where a row begins, in its format's own terms. Empty for the first
@@ -51,23 +51,27 @@ class TableFile:
     def rows(self, start: Mark = ()) -> Iterator[tuple[Mark, Row]]:
         """Each row with its mark. What comes before `start` is skipped without being parsed."""
         location, kind = self._location, suffix(self._location)
-        if kind not in TABLE_SUFFIXES:
+        if kind not in (*TABLE_SUFFIXES, _UNICODE_TEXT):
             raise InputError(f"{location} is not a file of type {', '.join(TABLE_SUFFIXES)}")
         with _reading(location) as file:
             self.share_read = lambda: file.tell() / file.size()
             if kind == ".parquet":
                 rows = self._parquet(file, start)
             elif kind == ".xlsx":
-                rows = _headed(_sheet(file), "row", start)
+                rows = workbook_rows(file.read(), self._is_known, start)
             elif kind == ".tar":
                 rows = _tar(_bytes(file, location), start)
             elif kind in _JSON:
                 rows = _json(_text(file, location), start)
             else:
-                rows = _delimited(_text(file, location), "\t" if kind == ".tsv" else ",", start)
+                usual = "," if kind == ".csv" else "\t"
+                rows = delimited_rows(_text(file, location), usual, self._is_known, start)
             for mark, where, cells in rows:
                 place = f"{location}, {where}"
                 yield mark, Row(place, _named(cells, self._spellings, place))
+
+    def _is_known(self, name: str) -> bool:
+        return _plain(name) in self._spellings
 
     def _parquet(self, file: pa.NativeFile, start: Mark) -> _Rows:
         from pyarrow import parquet
@@ -89,7 +93,7 @@ class TableFile:
 
 def read_text(location: str) -> str:
     with _reading(location) as file:
-        return file.read().decode("utf-8-sig")
+        return _text(file, location).read()
 
 
 @contextmanager
@@ -103,10 +107,13 @@ def _reading(location: str) -> Iterator[pa.NativeFile]:
         raise InputError(f"{location} does not exist") from error
     except UnicodeDecodeError as error:
         with storage.open_file(location) as file:
-            lines = io.TextIOWrapper(_bytes(file, location), "utf-8", "surrogateescape")
-            line = next(n for n, text in enumerate(lines, 1) if re.search("[\udc80-\udcff]", text))
-        raise InputError(f"{location}, line {line} is not UTF-8: save the file as UTF-8") from error
-    except (OSError, ValueError, RecursionError, BadZipFile, TarError, pa.ArrowException) as error:
+            (lines := _text(file, location)).reconfigure(errors="replace")
+            line = next(n for n, text in enumerate(lines, 1) if "\ufffd" in text)
+        said = f"{location}, line {line} is not {error.encoding}, as the lines before it are"
+        raise InputError(f"{said}: save the file as UTF-8") from error
+    except RecursionError as error:
+        raise InputError(f"cannot read {location}: it is nested too deeply") from error
+    except (OSError, ValueError, BadZipFile, TarError, pa.ArrowException) as error:
         raise InputError(f"cannot read {location}: {error}") from error
 
 
@@ -131,8 +138,23 @@ def _bytes(file: pa.NativeFile, location: str) -> io.BufferedReader:
 
 
 def _text(file: pa.NativeFile, location: str) -> io.TextIOWrapper:
-    """Always UTF-8. With few accents to go by, a detected encoding is often wrong, in silence."""
-    return io.TextIOWrapper(_bytes(file, location), "utf-8-sig", newline="")
+    return io.TextIOWrapper(_bytes(file, location), _encoding(location), newline="")
+
+
+def _encoding(location: str) -> str:
+    """As detected in the file's first lines that are not plain ASCII."""
+    with storage.open_file(location) as file:
+        stream = _bytes(file, location)
+        blocks = iter(lambda: stream.read(_BLOCK), b"")
+        block = next(filterfalse(bytes.isascii, islice(blocks, _BLOCKS_SEARCHED)), b"")
+        block += stream.readline(_BLOCK)  # so that its first accent is whole
+    sample = b"".join(filterfalse(bytes.isascii, block.splitlines(keepends=True)))
+    if sample.decode(errors="replace").count("\ufffd") * 4 <= sum(byte > 127 for byte in sample):
+        return "utf-8"  # perhaps with a stray byte, for which all of it would be misread
+    import chardet
+
+    era = chardet.EncodingEra.MODERN_WEB
+    return chardet.detect(sample, encoding_era=era, prefer_superset=True)["encoding"] or "utf-8"
 
 
 def _tar(stream: io.BufferedReader, start: Mark) -> _Rows:
@@ -152,94 +174,3 @@ def _json(text: io.TextIOWrapper, start: Mark) -> _Rows:
         if not isinstance(value, dict):
             raise ValueError(f"{where} is not a JSON object")
         yield mark, where, value.items()
-
-
-def _delimited(text: io.TextIOWrapper, usual: str, start: Mark) -> _Rows:
-    csv.field_size_limit(2**31 - 1)  # a cell may hold a data URL
-    top = []
-    for each in text:
-        top.append(each)
-        if re.search(r"\w", each):
-            break
-    delimiter, source = max(f"{usual},\t;|", key="".join(top[-1:]).count), chain(top, text)
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
-
-    def lines() -> Iterator[tuple[int, list[str]]]:
-        line, passed, width = 1, 0, 0
-        try:
-            for cells in reader:
-                width = width or len(cells) * bool("".join(cells).strip())
-                if (last := passed + reader.line_num) > line and _are_rows(cells, delimiter, width):
-                    raise ValueError(
-                        f"line {line}: a quotation mark opens a cell there, and takes in all the "
-                        f"rows to line {last}. Put that cell in quotes, with its own marks doubled."
-                    )
-                yield line, cells
-                line = passed + reader.line_num + 1
-                if start and line < start[0] and "".join(cells).strip():  # that was the header
-                    passed, line = start[0] - line, start[0]
-                    deque(islice(source, passed), 0)
-        except csv.Error as error:
-            raise ValueError(f"line {line}: {error}") from error
-
-    return _headed(lines(), "line", start, f", and a cell that holds {delimiter!r} needs quotes")
-
-
-def _are_rows(cells: list[str], delimiter: str, width: int) -> bool:
-    """Whether the lines of one record look like rows. Either way, the file is well formed."""
-    lines = list(filter(str.strip, delimiter.join(cells).splitlines()))
-    if len(lines) < 2:
-        return False
-    gap = re.compile(re.escape(delimiter) + ("" if delimiter == "\t" else "(?! )"))  # not prose's
-    if width > 1 and all(len(gap.findall(line)) + 1 >= width for line in lines):
-        return True
-    quoted = max(cells, key=lambda cell: len(cell.splitlines()))
-    first, *later = (_landmark(line.split(delimiter)) for line in lines)
-    if first:
-        return (width == 1 or delimiter in quoted) and 2 * later.count(first) >= len(later)
-    # Question after question, up to an inch mark.
-    return len(later) > 1 and all("?" in line for line in lines[:-1]) and quoted[-1].isdigit()
-
-
-def _landmark(cells: list[str]) -> tuple[int, str] | None:
-    """What a file's rows share: the place of the image, or else the form of a leading id."""
-    for at, cell in enumerate(map(str.strip, cells)):
-        if (is_url := re.fullmatch(r"\w+://\S+", cell)) or is_photo(cell):
-            return at, "a URL" if is_url else "a file"
-    form, numbers = re.subn(r"\d+", "0", cells[0].strip())
-    return (0, form) if numbers and len(cells) > 1 and " " not in form else None
-
-
-def _sheet(file: pa.NativeFile) -> Iterator[tuple[int, list[str]]]:
-    from openpyxl import load_workbook
-
-    try:
-        book = load_workbook(io.BytesIO(file.read()), read_only=True, data_only=True)
-        book.worksheets[0].reset_dimensions()  # some exporters record too few rows
-        for number, cells in enumerate(book.worksheets[0].values, 1):
-            # Excel writes a carriage return in a cell as this code.
-            texts = ["" if cell is None else str(cell).replace("_x000D_", "") for cell in cells]
-            yield number, texts
-    except (KeyError, IndexError, SyntaxError) as error:
-        raise ValueError(f"it is no whole Excel workbook ({error})") from error
-
-
-def _headed(
-    lines: Iterable[tuple[int, list[str]]], unit: str, start: Mark, advice: str = ""
-) -> _Rows:
-    header: list[str] = []
-    for number, cells in lines:
-        if not "".join(cells).strip() or (header and (number,) < start):
-            continue
-        if not header:
-            header = [name.strip() for name in cells]
-            continue
-        where = f"{unit} {number}"
-        if "".join(cells[len(header) :]).strip():
-            raise ValueError(
-                f"{where} has {len(cells)} cells and the header has {len(header)}. "
-                f"The header must come first{advice}."
-            )
-        filled = [cell if cell.strip() else "" for cell in cells] + [""] * len(header)
-        padded = enumerate(zip(header, filled, strict=False), 1)
-        yield (number,), where, [(h or f"column_{n}", cell) for n, (h, cell) in padded if h or cell]

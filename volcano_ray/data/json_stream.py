@@ -11,6 +11,8 @@ from typing import Any, TextIO
 
 _GAP = re.compile(r"[\s\ufeff]*")
 _READ = 2**16  # characters
+_DEEPEST = 100  # far less than would overflow the stack of whoever walks or pickles a row
+_LONGEST_PROBED = 2**22  # a longer value is a whole data set, of which only known fields are read
 
 
 class JsonStream:
@@ -48,6 +50,8 @@ class JsonStream:
                     line = self._line + error.doc.count("\n", self._at, error.pos)
                     raise ValueError(f"line {line} column {error.colno}: {error.msg}") from error
             else:
+                if 2 * _DEEPEST < end - self._at < _LONGEST_PROBED and _is_too_deep(value):
+                    raise ValueError(f"line {self._line} is nested too deeply")
                 self._move_to(end)
                 return value
 
@@ -73,3 +77,12 @@ class JsonStream:
             self._passed += self._at
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, list | dict) else []
+    for _ in range(_DEEPEST):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [v for values in inner for v in values if isinstance(v, list | dict)]):
+            return False
+    return True

@@ -12,6 +12,10 @@ def is_photo(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in _suffixes()
 
 
+def image_stem(name: str) -> str:
+    return os.path.splitext(os.path.basename(name))[0]
+
+
 @cache
 def _suffixes() -> set[str]:
     # Phones' HEIC photos get a row too, so that they fail by name and are not passed over.

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice, takewhile
@@ -12,7 +12,12 @@ from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.sample import Sample
 from volcano_ray.data.chunks import Chunk, Position, row_digest, row_text
-from volcano_ray.data.columns import ColumnNames, TextColumnNames, used_columns
+from volcano_ray.data.columns import (
+    ColumnNames,
+    TextColumnNames,
+    used_columns,
+    with_last_reply_apart,
+)
 from volcano_ray.data.embedded import name_of, set_aside
 from volcano_ray.data.files import InputFile, find_files
 from volcano_ray.data.formats import Mark, Row, TableFile
@@ -41,9 +46,12 @@ class UserInput:
         image_column: str | None = None,
         question_column: str | None = None,
         text_column: str | None = None,
+        known: Sequence[str] = (),
     ) -> None:
+        """The columns in `known` are found whatever their case, as the usual ones are."""
         kind = TextColumnNames if text_column else ColumnNames
         self._names = kind(id_column, image_column, text_column or question_column)
+        self._known = (*known, *self._names.known())
         self._options = [question, limit, *self._names]
         self._name, self._question, self._limit = storage.absolute(inputs[0]), question, limit
         self._files = find_files(list(inputs), has_question=question is not None)
@@ -93,7 +101,7 @@ class UserInput:
         count = start.row
         for number, file in islice(enumerate(self._files), start.file, None):
             mark = start.mark if number == start.file else ()
-            table = TableFile(file.location, self._names.known()) if file.is_table else None
+            table = TableFile(file.location, self._known) if file.is_table else None
             share_read = partial(self._share_read, number, table)
             rows = table.rows(mark) if table else self._photos(number, mark)
             for passed, (at, row) in enumerate(rows):
@@ -147,7 +155,8 @@ class _ChunkBuilder:
     def add(self, position: Position, row: Row) -> None:
         chunk, (place, cells) = self.chunk, row
         self.columns.setdefault(position.file, {}).update(cells)
-        cells = self._names.usual(cells)
+        names = self._names.suiting(cells) if self._question is None else self._names
+        cells = with_last_reply_apart(names.usual(cells))
         if self._question is not None and not cells.get("question") and not cells.get("messages"):
             cells["question"] = self._question
         id = cells.get("id")

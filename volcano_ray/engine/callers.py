@@ -173,6 +173,8 @@ class Core(ABC):
         for token, guess in itertools.zip_longest(tokens, draft):
             if isinstance(token, BaseException):
                 return token
+            if group.grammar and (fault := group.grammar.fault):
+                return fault
             group.append(token)
             self.counters.generated_tokens += 1
             for caller in self._callers[group]:

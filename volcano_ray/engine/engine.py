@@ -52,7 +52,8 @@ class Engine[Kind: Prompter, Stepper: Core]:
         finally:
             self.core.preparing.remove(mark)
         # Other stages have a few tokens for a verdict, or none, which thinking would use up.
-        may_think = request.stage == "answer" and not request.continuations
+        schema = request.sampling.json_schema
+        may_think = request.stage == "answer" and not request.continuations and not schema
         opening = thinking.OPEN if may_think and self.family.opens_thinking else ""
         prompts = prompts if may_think else list(map(self.family.without_thinking, prompts))
         rank = Rank(-request.priority, asked_at, next(self._serials))
@@ -62,10 +63,11 @@ class Engine[Kind: Prompter, Stepper: Core]:
         sampling = replace(
             request.sampling,
             max_new_tokens=min(request.sampling.max_new_tokens, room),
-            stop=(*request.sampling.stop, *self.family.stops),
+            stop=(*request.sampling.stop, *(() if schema else self.family.stops)),
         )
+        grammar = await asyncio.to_thread(self.family.grammar, schema) if schema else None
         sampled, finish = await self.core.generate(
-            SequenceGroup(prompts, sampling, request.blend, rank, opening=opening),
+            SequenceGroup(prompts, sampling, request.blend, rank, opening=opening, grammar=grammar),
             request.on_token and self._streamer(request.on_token, opening),
         )
         whole = opening + self.family.codec.decode([token.id for token in sampled])

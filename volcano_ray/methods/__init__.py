@@ -6,17 +6,25 @@ from collections.abc import Callable, Collection, Mapping
 from volcano_ray.core import plugins
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.method import Method, MethodFunction, Mode
-from volcano_ray.methods import anchor, direct, rvd, vcd, verify, volcano
+from volcano_ray.methods import anchor, direct, icd, m3id, rvd, vcd, verify, volcano
 
 BUILT_IN = {
     each.__name__: Method(each)
-    for each in (direct.direct, anchor.anchor, volcano.volcano, verify.verify, rvd.rvd, vcd.vcd)
+    for each in (
+        direct.direct,
+        anchor.anchor,
+        volcano.volcano,
+        verify.verify,
+        rvd.rvd,
+        vcd.vcd,
+        m3id.m3id,
+        icd.icd,
+    )
 }
 OPTIONS = {name: p for each in BUILT_IN.values() for name, p in each.parameters.items()}
 PLAIN = "direct"
-CHECK = Mode(
-    "check", (Method(verify.check),)
-)  # of the `check` command and route, which ask nothing
+# Of the `check` command and route, which ask nothing.
+CHECK = Mode("check", (Method(verify.check),))
 _TERM = re.compile(r"([\w-]*|.+?:[\w.]+|.+)\+", re.DOTALL)  # a path may hold a +
 
 

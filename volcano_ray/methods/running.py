@@ -15,14 +15,17 @@ from volcano_ray.core.chat import (
     Generator,
     Request,
     Token,
+    Turn,
     before_stop,
     derive_seed,
 )
 from volcano_ray.core.errors import MethodError, SampleError, VolcanoError
 from volcano_ray.core.plugins import with_users_lines
+from volcano_ray.core.spelling import spelling
 from volcano_ray.methods.settings import MethodSettings
 
-_MAY_BECOME_THE_ANSWER = ("answer", "revise")  # stages
+_MAY_BECOME_THE_ANSWER = ("answer", "revise", "format")  # stages
+_AS_JSON = "Give that answer as JSON."
 
 
 async def answer(
@@ -45,12 +48,16 @@ async def answer(
     if chat.system is None and settings.system is not None:
         chat = replace(chat, system=settings.system)
     early = tuple(stop) if may_stop_early and mode.streams else ()
+    logprobs = 0 if settings.logprobs and logprobs is None else logprobs
     keeps_tokens = bool(stop) or logprobs is not None
     calls = _Calls(
         model, settings.max_new_tokens, priority, on_token, keeps_tokens, early, logprobs
     )
+    calls.schema = settings.json_schema if mode.streams else None
     try:
         found = await mode(calls, chat, settings.sampling, settings.options)
+        if settings.json_schema and not mode.streams:
+            found = await _formatted(calls, chat, settings, found)
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         while isinstance(error, ExceptionGroup):  # of a TaskGroup
             error = error.exceptions[0]
@@ -67,7 +74,20 @@ async def answer(
     if calls.thinking:
         trace["thinking"] = calls.thinking
     completion = _cut(calls.completion_of(found.text), stop)
+    if settings.logprobs:
+        tokens = spelling(completion.text, completion.tokens)
+        trace["logprobs"] = [[token.text, token.logprob] for token in tokens]
     return Answer(completion.text, trace, completion)
+
+
+async def _formatted(
+    calls: "_Calls", chat: Conversation, settings: MethodSettings, found: Answer[Any]
+) -> Answer[Any]:
+    """A method that reads its own drafts needs them as prose, so its answer is reshaped last."""
+    calls.schema = settings.json_schema
+    turns = (*chat.turns, Turn("assistant", found.text), Turn("user", _AS_JSON))
+    request = Request((replace(chat, turns=turns),), settings.sampling, stage="format")
+    return Answer((await calls.generate(request)).text, found.trace | {"unformatted": found.text})
 
 
 @dataclass
@@ -81,6 +101,7 @@ class _Calls:
     keeps_tokens: bool
     stop: tuple[str, ...]
     logprobs: int | None
+    schema: str | None = None  # that an answer must keep to
     candidates: dict[str, Completion] = field(default_factory=dict)  # by their text
     faults: list[VolcanoError] = field(default_factory=list)  # the generator's, which end a run
     asked_at: float = field(default_factory=time.monotonic)
@@ -100,8 +121,14 @@ class _Calls:
             asked = [n for n in (sampling.logprobs, self.logprobs) if n is not None]
             stop = sampling.stop + self.stop
             sampling = replace(sampling, stop=stop, logprobs=max(asked, default=None))
+        contexts = request.contexts
+        if is_candidate and self.schema:
+            sampling = replace(sampling, json_schema=self.schema)
+            told = f"\nReply in JSON, with this schema: {self.schema}"
+            contexts = tuple(each.asking(each.question + told) for each in contexts)
         placed = replace(
             request,
+            contexts=contexts,
             sampling=sampling,
             priority=self.priority,
             asked_at=self.asked_at,

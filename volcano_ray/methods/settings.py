@@ -11,10 +11,21 @@ from volcano_ray.core.chat import Sampling
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.method import MethodFunction, Mode
 from volcano_ray.core.options import REQUIRED, Parameter
+from volcano_ray.core.schemas import SchemaLike, checked_schema
 from volcano_ray.core.settings import ModelSettings, check_range, flag
 from volcano_ray.core.trace import jsonable
 from volcano_ray.methods import OPTIONS, default_mode, load_mode
 from volcano_ray.models.identity import is_trained_for_volcano
+
+# Recorded only where they differ from these, so that a run's default folder keeps its name.
+UNRECORDED = {
+    "top_k": 0,
+    "repetition_penalty": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "json_schema": None,
+    "logprobs": False,
+}
 
 
 @dataclass(frozen=True, init=False)
@@ -29,6 +40,12 @@ class MethodSettings:
     max_new_tokens: int
     temperature: float
     top_p: float
+    top_k: int
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    json_schema: str | None
+    logprobs: bool
     seed: int
     system: str | None
     options: Mapping[str, Any]
@@ -40,6 +57,12 @@ class MethodSettings:
         max_new_tokens: int = 1024,
         temperature: float = 0.0,
         top_p: float = 1.0,
+        top_k: int = 0,
+        repetition_penalty: float = 1.0,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        json_schema: SchemaLike | None = None,
+        logprobs: bool = False,
         seed: int = 0,
         system: str | None = None,
         options: Mapping[str, Any] | None = None,
@@ -48,6 +71,10 @@ class MethodSettings:
         check_range("max_new_tokens", max_new_tokens, 1)
         check_range("temperature", temperature, 0)
         check_range("top_p", top_p, 0, 1)
+        check_range("top_k", top_k, 0)
+        check_range("repetition_penalty", repetition_penalty, 0.01, 100)
+        check_range("frequency_penalty", frequency_penalty, -2, 2)
+        check_range("presence_penalty", presence_penalty, -2, 2)
         chosen = mode if mode is None or isinstance(mode, Mode) else load_mode(mode)
         if chosen and (taken := chosen.parameters.keys() & _SETTINGS):
             raise InputError(f"{chosen} has an option {min(taken)}, as every mode has: rename it")
@@ -57,6 +84,12 @@ class MethodSettings:
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_p=top_p,
+            top_k=top_k,
+            repetition_penalty=repetition_penalty,
+            frequency_penalty=frequency_penalty,
+            presence_penalty=presence_penalty,
+            json_schema=None if json_schema is None else checked_schema(json_schema),
+            logprobs=logprobs,
             seed=seed,
             system=system,
             options=parse_options({**(options or {}), **more}, known, chosen),
@@ -68,12 +101,17 @@ class MethodSettings:
             max_new_tokens=self.max_new_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
+            top_k=self.top_k,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
             seed=self.seed,
         )
 
     def recorded(self, *, with_unused: bool = False) -> dict[str, Any]:
         """The settings as a run folder keeps them: flat, and as JSON."""
         named = {each.name: getattr(self, each.name) for each in fields(self)}
+        named = {k: v for k, v in named.items() if k not in UNRECORDED or v != UNRECORDED[k]}
         used = self.mode.parameters if self.mode and not with_unused else self.options
         options = {name: value for name, value in named.pop("options").items() if name in used}
         return jsonable(named | {"mode": self.mode and self.mode.name} | options)
@@ -124,6 +162,8 @@ class Defaults:
                 f"--mode {mode} blends logits, which an --endpoint does not give. "
                 "Use another mode, or a local model."
             )
+        if self.is_remote and settings.logprobs:
+            raise InputError("--logprobs needs a local model")
         unset = {name: self._default(p) for name, p in mode.parameters.items() if name not in given}
         return settings if settings.mode and not unset else replace(settings, mode=mode, **unset)
 

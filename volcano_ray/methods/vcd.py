@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PLAUSIBLE_SHARE = 0.1  # of the likeliest token's probability, on the clean image
+Strength = Annotated[float, Option("The weight of the contrast.", 0, high_online=1000)]
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,18 @@ class DiffusionNoise:
         return math.sqrt(kept) * pixels + math.sqrt(1 - kept) * noise
 
 
+def among_plausible(contrasted: Tensor, clean: Tensor) -> Tensor:
+    implausible = clean < clean.amax(-1, keepdim=True) + math.log(PLAUSIBLE_SHARE)
+    return contrasted.masked_fill(implausible, -math.inf)
+
+
 @dataclass(frozen=True)
 class Contrast:
     strength: float
 
     def __call__(self, logits: Tensor, steps: Tensor) -> tuple[Tensor, None]:
         clean, noisy = logits
-        implausible = clean < clean.amax(-1, keepdim=True) + math.log(PLAUSIBLE_SHARE)
-        contrasted = (1 + self.strength) * clean - self.strength * noisy
-        return contrasted.masked_fill(implausible, -math.inf), None
+        return among_plausible((1 + self.strength) * clean - self.strength * noisy, clean), None
 
 
 @method(needs_logits=True, streams=True)
@@ -49,7 +53,7 @@ async def vcd(
     sampling: Sampling,
     *,
     noise_step: Annotated[int, Option("The step of forward diffusion, below 1000.", 0, 999)] = 500,
-    contrast: Annotated[float, Option("The weight of the contrast.", 0, high_online=1000)] = 1.0,
+    contrast: Strength = 1.0,
 ) -> Answer[Any]:
     """Contrasts the image with a noisy copy. It is the usual baseline."""
 

@@ -1,14 +1,20 @@
 """What any local backend needs of a model, to turn conversations into tokens and back."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from volcano_ray.core import thinking
 from volcano_ray.core.chat import Conversation, Image, Turn
 from volcano_ray.models.prompt import Layouts, Piece, Prompt
 from volcano_ray.models.text import TextCodec
+
+if TYPE_CHECKING:
+    from volcano_ray.models.grammar import Grammar, Grammars
 
 _TAIL = 4  # tokens of a prompt, which tell how an answer follows it
 
@@ -49,6 +55,15 @@ class Prompter(ABC):
         while self.codec.decode(keys[-1:]).isspace():
             keys = keys[:-1]
         return replace(prompt, keys=(*keys, *self.codec.markup(f"\n\n{thinking.CLOSE}\n\n")))
+
+    def grammar(self, schema: str) -> Grammar:
+        return self._grammars.start(schema)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        from volcano_ray.models.grammar import Grammars
+
+        return Grammars(self.codec.as_json(), self.end_ids)
 
     @cached_property
     def _ending(self) -> str:

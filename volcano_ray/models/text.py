@@ -41,6 +41,9 @@ class TextCodec:
         except Exception as error:  # tokenizers raises a bare Exception
             raise InputError(f"cannot read the tokenizer in {path}: {error}") from error
 
+    def as_json(self) -> str:
+        return self._full.to_str()
+
     def size(self, *, with_added_tokens: bool) -> int:
         return (self._full if with_added_tokens else self._plain).get_vocab_size()
 

@@ -14,7 +14,7 @@ from volcano_ray.eval import tasks
 from volcano_ray.report.photos import thumbnails
 from volcano_ray.report.published import published_rows
 from volcano_ray.report.source import SavedRun, sample_id, sample_of
-from volcano_ray.runs.folder import CASES_FILE, REPORT_FILE, SCORES_FILE
+from volcano_ray.runs.folder import REPORT_FILE, SCORES_FILE
 
 _REFERENCES = ("label", "gt_answer", "reference", "input_answer")
 Row = Mapping[str, Any]
@@ -39,9 +39,6 @@ def write_report(
         units = run.rows(SCORES_FILE)
         described.append(run.summary | {"name": name})
         published |= published_rows(run.summary, units)
-        # A run from before there were cases has only its final answers' scores.
-        marks = run.rows(CASES_FILE) or [unit | {"right": [unit["right"]]} for unit in units]
-        marked = {(str(mark["id"]), mark.get("variant") or None): mark for mark in marks}
         for row in run.rows("answers.jsonl"):
             id, variant = (
                 sample_id(row),
@@ -51,7 +48,7 @@ def write_report(
             columns += [column] if column not in columns else []
             key = (id, str(row.get("image")), str(row.get("question")))
             case = cases.setdefault(key, {}) or _case(row, sample_of(row, samples), photos)
-            mark = marked.get((id, variant), {})
+            mark = run.mark_of(row)
             case["groups"] = case.get("groups") or mark.get("groups", [])
             case["answers"][columns.index(column)] = {
                 **{key: row[key] for key in ("answer", "error") if row[key] is not None},

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from volcano_ray.eval.tasks.pope.question_files import image_stem, plain_question
+from volcano_ray.data.photos import image_stem
+from volcano_ray.eval.tasks.pope.question_files import plain_question
 
 _MODELS = ("LLaVA-1.5 7B", "LLaVA-1.5 13B", "Volcano 7B", "Volcano 13B")
 

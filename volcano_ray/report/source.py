@@ -1,6 +1,11 @@
 """A finished run, with the questions behind it. A run folder holds no photos, only their source."""
 
-from collections.abc import Mapping
+import io
+import json
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 from volcano_ray.core import storage
@@ -12,8 +17,10 @@ from volcano_ray.data.user_input import UserInput
 from volcano_ray.eval import tasks
 from volcano_ray.eval.scoring.answers import plain_id
 from volcano_ray.eval.scoring.task import Sources
-from volcano_ray.runs.folder import RunFolder
+from volcano_ray.runs.folder import CASES_FILE, SCORES_FILE, RunFolder
+from volcano_ray.runs.parts import PARTS
 
+_BATCH_BYTES = 2**22
 _PATHS = ("data", "images", "labels", "annotations", "synonyms")
 
 
@@ -44,6 +51,42 @@ class SavedRun:
     def rows(self, name: str) -> list[dict[str, Any]]:
         file = f"{self.folder.location}/{name}"
         return [row.cells for row in read_rows(file, ())] if storage.exists(file) else []
+
+    def answer_batches(self) -> Iterator[list[dict[str, Any]]]:
+        """The rows of answers.jsonl, some megabytes at a time."""
+        file = f"{self.folder.location}/answers.jsonl"
+        with io.BufferedReader(storage.open_file(file), _BATCH_BYTES) as stream:
+            while lines := stream.readlines(_BATCH_BYTES):
+                try:
+                    yield json.loads(b"[%s]" % b",".join(lines))
+                except ValueError as error:
+                    said = f"{file} is damaged: run its command again to renew it"
+                    raise InputError(said) from error
+
+    def mark_of(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        """How a row of answers was scored: `right` after each round, `groups` and `reason`."""
+        return self._marks.get((sample_id(row), row.get("variant")), {}) if self._marks else {}
+
+    @cached_property
+    def _marks(self) -> dict[tuple[str, str | None], dict[str, Any]]:
+        # A run from before there were cases has only its final answers' scores.
+        marks = self.rows(CASES_FILE) or [
+            unit | {"right": [unit["right"]]} for unit in self.rows(SCORES_FILE)
+        ]
+        return {(str(mark["id"]), mark.get("variant") or None): mark for mark in marks}
+
+    def check_not_its_own(self, file: str) -> None:
+        """Refuses to write over the run's input, or one of its files."""
+        data = (self.summary.get("source") or {}).get("data") or []
+        inputs = [data] if isinstance(data, str) else data
+        own = [f"{self.folder.location}/{n}" for n in ("answers.jsonl", CASES_FILE, SCORES_FILE)]
+        own += (f"{self.folder.location}/{name}" for name in (PARTS, "chunks", "official"))
+        path = PurePath(os.path.realpath(file))
+        patterns = map(os.path.realpath, (*inputs, *own))
+        if storage.exists(file) and any(
+            path.is_relative_to(p) or path.full_match(p) for p in patterns
+        ):
+            raise InputError(f"{file} belongs to the run or its input: choose another name")
 
     def questions(self, flags: Mapping[str, Any]) -> Questions:
         """Reads the run's questions again. `flags` take the place of the recorded ones."""

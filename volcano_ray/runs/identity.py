@@ -13,10 +13,10 @@ from typing import Any
 
 from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.method import Method
+from volcano_ray.core.method import Method, Mode
 from volcano_ray.core.settings import ModelSettings, flag, home_folder
 from volcano_ray.data.chunks import Chunk, Source
-from volcano_ray.methods.settings import MethodSettings
+from volcano_ray.methods.settings import UNRECORDED, MethodSettings
 from volcano_ray.models.loading.repository import Repository
 from volcano_ray.runs.folder import RunFolder
 
@@ -52,16 +52,19 @@ def describe(
     is_distant = root and not os.path.isdir(root)
     is_used = is_distant and any(path.startswith(root) for _, path in head.paths(source.roots))
     assert method.mode
+    # `eval` with several modes gives each row its own.
+    own = (each.overrides for each in head.samples if isinstance(each.overrides.get("mode"), Mode))
+    modes = {each["mode"]: each["options"] for each in own} or {method.mode: method.options}
     sources = {
-        each.name: _source(each, method.options)
-        for each in method.mode.methods
+        each.name: _source(each, options)
+        for mode, options in modes.items()
+        for each in mode.methods
         if not each.is_built_in
     }
-    return identify(
-        task, model, method.recorded(with_unused="mode" in head.samples[0].overrides)
-    ) | {
+    chosen = method.recorded(with_unused="mode" in head.samples[0].overrides)
+    return identify(task, model, chosen | {"mode": ",".join(map(str, modes))}) | {
         "images": root if is_used else None,
-        "method_version": method.mode.version,
+        "method_version": 1 + sum(mode.version - 1 for mode in modes),
         "method_sources": sources,
     }
 
@@ -130,7 +133,7 @@ def run_location(out: str | None, manifest: Mapping[str, Any], rows: str | None 
 
 
 def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    then, now = (_IMPLIED | _comparable(each) for each in (saved, wanted))
+    then, now = (_IMPLIED | UNRECORDED | _comparable(each) for each in (saved, wanted))
     if (used := saved.get("dtypes")) and [now["dtype"]] in (["auto"], used):
         del now["dtype"]  # the run goes on in the one that it began in
     changed = (key for key in now if key in then and then[key] != now[key])

@@ -25,12 +25,18 @@ _READERS = 32
 
 
 class Corpus:
-    def __init__(self, locations: Sequence[str], images: str | None, limit: int | None) -> None:
+    def __init__(
+        self,
+        locations: Sequence[str],
+        images: str | None,
+        limit: int | None,
+        image_column: str | None = None,
+    ) -> None:
         """`limit` is for each file. A folder stands for the files of `build feedback`."""
         self.all = [
             record.located(root)
             for file, root in _files(locations, images)
-            for record in islice(read_conversations(file), limit)
+            for record in islice(read_conversations(file, image_column), limit)
         ]
         self.measured = {
             index: RecordStats(dropped="malformed", error=record.error)

@@ -3,6 +3,7 @@
 Nothing waits for the device until the tokens are read.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import accumulate, islice
@@ -12,9 +13,11 @@ import torch
 from torch import Tensor
 
 from volcano_ray.engine.kernels.transfer import to_device, to_list_later
+from volcano_ray.engine.layers.constraints import mask, penalise
 from volcano_ray.engine.scheduling.sequence import SampledToken, SequenceGroup
 
 _LEAST_TEMPERATURE = 1e-6  # dividing by less would overflow
+_FAR_BELOW = -1e4  # and finite, as a blend may subtract it
 _NOT_FINITE = (
     "the logits are not finite. In float16, try --dtype bfloat16 or float32; a blend must give no "
     "NaN or +inf, and leave a token above -inf"
@@ -51,6 +54,10 @@ def sample_tokens(logits: Tensor, groups: list[SequenceGroup]) -> tuple[Tensor, 
             else:  # find out whose fault it is
                 batches += ([index] for index in batch)
         else:
+            if any(group.looks_back for group in members):
+                blended = blended.to(torch.float32, copy=True)
+                penalise(blended, members)
+                mask(blended, members, -math.inf)
             ids[to_device(batch, ids.device)], reader = _sample(blended, notes, members)
             readers.append((batch, reader))
 
@@ -68,6 +75,8 @@ def _blend(logits: Tensor, groups: list[SequenceGroup]) -> tuple[Tensor, Tensor 
         return logits[: len(groups)], None
     shape = len(groups), logits.shape[1]
     steps = to_device([group.step for group in groups], logits.device)
+    # So that a blend which drops unlikely tokens keeps some that are allowed.
+    mask(logits, groups, _FAR_BELOW)
     result = blend(logits.float().view(-1, *shape), steps)
     blended, notes = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not (isinstance(blended, Tensor) and blended.is_floating_point() and blended.shape == shape):
@@ -147,6 +156,10 @@ def _draw(logits: Tensor, groups: list[SequenceGroup]) -> Tensor:
         if g.rng
     ]
     temperature, top_p, drawn = to_device(settings, logits.device).float().T[:, :, None]
+    if most := min(max(group.sampling.top_k for group in groups), logits.shape[1]):
+        ranks = to_device([min(group.sampling.top_k, most) - 1 for group in groups], logits.device)
+        least = logits.topk(most).values.gather(1, ranks[:, None].clamp(min=0))
+        logits = logits.where((logits >= least) | (ranks[:, None] < 0), -math.inf)
     probabilities = (logits / temperature).softmax(-1)
     if any(group.sampling.top_p < 1 for group in groups):
         if probabilities.is_cpu:  # NumPy's sort is vectorised too

@@ -135,6 +135,8 @@ class Scheduler:
         # A guess needs the token before it, and a blend with state must see no step past its end.
         if may_guess or may_overrun or not limits.plans_ahead:
             return False
+        if any(group.looks_back for group in step.to_sample):
+            return False
         for place, group in enumerate(step.to_sample, -len(step.to_sample)):
             if group in self.running:
                 group.append_placeholder(place)

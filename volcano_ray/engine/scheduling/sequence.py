@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from volcano_ray.core.stateless import is_stateless
 from volcano_ray.engine.scheduling.drafts import Drafter
 from volcano_ray.engine.scheduling.prefix_tree import Node
 from volcano_ray.models.prompt import Prompt
+
+if TYPE_CHECKING:
+    from volcano_ray.models.grammar import Grammar
 
 
 class Rank(NamedTuple):
@@ -74,10 +77,14 @@ class SequenceGroup:
         scored_ids: tuple[int, ...] = (),
         first_step: int = 0,
         opening: str = "",
+        grammar: Grammar | None = None,
     ) -> None:
         self.sequences = [Sequence(prompt, sampling.max_new_tokens) for prompt in prompts]
         self.sampling, self.blend, self.rank = sampling, blend, rank
         self.scored_ids, self._first_step, self.opening = scored_ids, first_step, opening
+        self.grammar = grammar
+        # Each of its tokens must then be on the host before the next is sampled.
+        self.looks_back = bool(grammar) or sampling.has_penalties
         self.has_state = blend is not None and not is_stateless(blend)
         keys = tuple(prompt.identity for prompt in prompts)
         inputs = keys, sampling, blend, rank.minus_priority, scored_ids, first_step
@@ -86,7 +93,7 @@ class SequenceGroup:
         self.tokens: list[SampledToken] = []
         self.is_pending = False  # its last key stands for a token that is still on the device
         self.rng = random.Random(sampling.seed) if sampling.temperature else None
-        is_plain = len(prompts) == 1 and blend is None and not self.rng
+        is_plain = len(prompts) == 1 and blend is None and not (self.rng or self.looks_back)
         # Text past the end token repeats itself, so guessing it would flatter a benchmark.
         can_draft = is_plain and sampling.logprobs is None and not sampling.ignore_eos
         self.drafter = Drafter() if can_draft else None
@@ -119,6 +126,8 @@ class SequenceGroup:
 
     def append(self, token: SampledToken) -> None:
         self.tokens.append(token)
+        if self.grammar:
+            self.grammar.take(token.id)
         for sequence in self.sequences:
             if self.is_pending:
                 sequence.keys.pop()

@@ -11,6 +11,8 @@ from volcano_ray.core.method import Mode
 from volcano_ray.core.sample import Outcome, Sample
 from volcano_ray.core.trace import Loop, initial_in, loop_in
 from volcano_ray.data.formats import Row
+from volcano_ray.data.tables import its_columns
+from volcano_ray.eval.scoring.harnesses import PREDICTION
 from volcano_ray.eval.scoring.task import Answers, Id, Task
 
 Outcomes = Mapping[Id, Outcome]
@@ -24,26 +26,26 @@ class Joined(NamedTuple):
 
 
 def swept(samples: Sequence[Sample], sweep: Sequence[Mapping[str, Any]]) -> list[Sample]:
-    """Each sample once for every value of an option. In one run they share images and prefixes."""
+    """Each sample once for every variant. In one run they share images and prefixes.
+
+    A variant is some settings, and is named after the first.
+    """
+    labels = [_label(*next(iter(each.items()))) for each in sweep]
     return [
         replace(
             sample,
-            id=f"{sample.id}@{_label(name, value)}",
-            columns={**sample.columns, "variant": _label(name, value)},
-            overrides={name: value},
+            id=f"{sample.id}@{label}",
+            columns={**sample.columns, "variant": label},
+            overrides=each,
         )
         for sample in samples
-        for each in sweep
-        for name, value in each.items()
+        for label, each in zip(labels, sweep, strict=True)
     ]
 
 
-def _label(name: str, value: float | None) -> str:
-    return (
-        f"{name}={value:g}"
-        if value is not None and float(f"{value:g}") == value
-        else f"{name}={value}"
-    )
+def _label(name: str, value: object) -> str:
+    is_round = isinstance(value, int | float) and float(f"{value:g}") == value
+    return f"{name}={value:g}" if is_round else f"{name}={value}"
 
 
 def plain_id(id: object, variant: str | None) -> str:
@@ -125,7 +127,9 @@ def ablations(outcomes: Outcomes) -> dict[str, Answers]:
 
 def join(task: Task, location: str, samples: Sequence[Sample]) -> Joined:
     rows: dict[str, list[Row]] = defaultdict(list)
-    for row in task.answer_rows(location):
+    if not (given := task.answer_rows(location)):
+        raise InputError(f"{location} holds no rows")
+    for row in given:
         variant = row.cells.get("variant", ONLY) if "trace" in row.cells else ONLY
         rows[variant].append(row)
     joined = {variant: _join(task, each, variant, samples) for variant, each in rows.items()}
@@ -141,20 +145,23 @@ def _join(
     by_id = {sample.id: sample for sample in samples}
     columns = task.answer_columns
     candidates: Iterable[Sequence[Id]]
-    if rows[0].cells.keys() >= {"id", "answer"}:
+    if "id" in rows[0].cells and rows[0].cells.keys() & {"answer", PREDICTION}:
         columns, candidates = ("answer",), ([_own_id(row, variant, by_id)] for row in rows)
     else:
         candidates = task.identify(samples, rows)
     outcomes: dict[Id, Outcome] = {}
     unmatched = 0
     for row, named in zip(rows, candidates, strict=True):
-        column = next((name for name in columns if name in row.cells), None)
+        column = next((name for name in (PREDICTION, *columns) if name in row.cells), None)
         if column is None:
-            raise InputError(f"{row.place} has no `{columns[0]}`")
+            raise InputError(
+                f"{row.place} has no `{(*columns, 'answer')[0]}`. {its_columns(row)} Name the one "
+                "with the model's answers with --prediction-column."
+            )
         if column == "answer" and "trace" not in row.cells and (rivals := _rivals(row)):
             raise InputError(
-                f"{row.place} has both `answer` and `{rivals[0]}`. Name the model's answers "
-                "`answer`, and remove the other column."
+                f"{row.place} has both `answer` and `{rivals[0]}`. Say which holds the model's "
+                "answers with --prediction-column."
             )
         text = None if row.cells[column] is None else str(row.cells[column])
         trace = row.cells.get("trace")

@@ -1,6 +1,6 @@
 """From answers to a summary's scores, and the files that go with them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -70,12 +70,12 @@ def evaluate(
         return score_once(tuple(answers.items()))
 
     def control(cheap: Answers, answers: Answers) -> dict[str, Any]:
-        scores = _summarise(task.metrics, units(cheap), task.shares)
+        scores = _summarise(task, units(cheap))
         effect = paired(task.metrics, units(cheap), units(answers), task.shares)
         return {"metrics": scores["metrics"], "intervals": scores["intervals"], "effect": effect}
 
     def summary(answers: Answers, outcomes: Outcomes, with_controls: bool = True) -> dict[str, Any]:
-        scores = _summarise(task.metrics, units(answers), task.shares)
+        scores = _summarise(task, units(answers))
         initial = answer_sets.initial_answers(outcomes)
         if with_controls and (controls := task.controls(samples, answers, initial)):
             scores["controls"] = {name: control(cheap, answers) for name, cheap in controls.items()}
@@ -95,6 +95,8 @@ def evaluate(
     final = units(answer_sets.texts(first))
     scores = summary(answer_sets.texts(first), first)
     scores["shares"] = task.shares
+    if caveat := task.caveat(samples):
+        scores["caveat"] = caveat
     if initial := answer_sets.initial_answers(first):
         scores["initial"] = summary(initial, first, with_controls=False)
         scores["loop_effect"] = paired(task.metrics, units(initial), final, task.shares)
@@ -106,6 +108,7 @@ def evaluate(
         scores["variants"] = {
             name: summary(compared[name], variants.get(name, first))
             | {"against_first": paired(task.metrics, baseline, each, task.shares)}
+            | ({} if ablations else {"usage": _usage(variants[name])})
             for name, each in scored.items()
         }
     others = [*scores.get("variants", {}).values(), scores.get("initial", scores)]
@@ -138,7 +141,15 @@ def paired(
     }
 
 
-def _summarise(metrics: Metrics, units: Sequence[Unit], shares: Collection[str]) -> dict[str, Any]:
+def _usage(outcomes: Outcomes) -> dict[str, int]:
+    usage: Counter[str] = Counter()
+    for outcome in outcomes.values():
+        usage.update((outcome.trace or {}).get("usage", {}))
+    return dict(usage)
+
+
+def _summarise(task: Task, units: Sequence[Unit]) -> dict[str, Any]:
+    metrics, shares = task.metrics, task.shares
     groups: dict[str, list[Unit]] = defaultdict(list)
     for unit in units:
         for group in unit.groups:
@@ -150,7 +161,7 @@ def _summarise(metrics: Metrics, units: Sequence[Unit], shares: Collection[str])
         return measure(metrics, (unit.counts for unit in some))
 
     def official(some: Sequence[Unit]) -> dict[str, float]:
-        return measure(metrics, (unit.official or {} for unit in some))
+        return measure(task.official_metrics, (unit.official or {} for unit in some))
 
     return {
         "metrics": ours(overall),
@@ -159,7 +170,7 @@ def _summarise(metrics: Metrics, units: Sequence[Unit], shares: Collection[str])
         "group_intervals": {
             name: intervals(metrics, each, shares) for name, each in groups.items()
         },
-        "official": official(overall) if is_official else None,
+        "official": (official(overall) or None) if is_official else None,
         "official_groups": {n: official(each) for n, each in groups.items()}
         if is_official
         else None,

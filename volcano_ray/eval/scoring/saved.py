@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,10 +33,13 @@ def score_saved(
         raise InputError("--grades are already judged: drop the --judge flags and --ablations")
     if task.needs_judge and not judge and not grades:
         raise InputError(f"{name} needs a judge: give --judge-model, or the official --grades")
-    samples = task.read(with_images=False).samples
     location = storage.absolute(answers or ".")
     if answers and storage.exists(f"{location}/answers.jsonl"):
         location += "/answers.jsonl"
+    elif answers and not task.sources.data and task.holds_labels(location):
+        task.sources = replace(task.sources, data=location)
+    if not (samples := task.read(with_images=False).samples):
+        raise InputError("the data holds no questions")
     joined = join(task, location, samples) if answers else Joined({ONLY: {}}, 0)
     samples = list(task.answered(samples, texts(next(iter(joined.variants.values())))))
     if grades:  # they are of the final answers alone

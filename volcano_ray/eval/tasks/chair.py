@@ -50,6 +50,8 @@ class Chair(Task):
             beside != file and storage.exists(beside) and beside
         ):
             self._read_annotations(storage.absolute(captions))
+        if not self._objects:
+            raise InputError(f"{file} holds no photo's objects")
         if is_coco and not self._captions:
             self._is_complete = False
             logging.getLogger(__name__).warning(
@@ -81,7 +83,9 @@ class Chair(Task):
         return rows
 
     def identify(self, samples: Sequence[Sample], rows: Sequence[Row]) -> Iterator[list[Id]]:
-        return ([_image_id(str(*need(row, "image_id")))] for row in rows)
+        for row in rows:
+            given = (name for name in ("image_id", "image", "question_id") if name in row.cells)
+            yield [_image_id(str(*need(row, next(given, "image_id"))))]
 
     def answered(self, samples: Sequence[Sample], answers: Answers) -> Sequence[Sample]:
         return [sample for sample in samples if sample.id in answers][: self.sources.limit]

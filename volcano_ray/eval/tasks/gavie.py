@@ -5,14 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.sample import Sample
 from volcano_ray.data.formats import Row
 from volcano_ray.data.questions import Questions
 from volcano_ray.data.regions import read_regions
-from volcano_ray.data.tables import read_rows
 from volcano_ray.eval.scoring.judge import judged_unit, last_grade
 from volcano_ray.eval.scoring.statistics import Totals, Unit, ratio
 from volcano_ray.eval.scoring.task import Answers, Id, Task, Verdicts, json_file, need
@@ -26,6 +25,7 @@ class Gavie(Task):
     takes = ("annotations",)
     shares = ()
     answer_columns = ("model_answer",)
+    columns: ClassVar = {"image": "image_id", "question": "question"}
     needs_judge = True
     judge_prompt = """\
 You grade an answer about a photo that you cannot see. The three fields below are JSON strings. They
@@ -47,7 +47,7 @@ Explain briefly, and end with two lines of the form "Relevancy: N" and "Accuracy
     def read(self, with_images: bool) -> Questions:
         file = self.data_file("evaluation_set.json")
         questions = Questions(self.image_folder(file))
-        for number, row in enumerate(islice(read_rows(file, ()), self.sources.limit)):
+        for number, row in enumerate(islice(self.rows(file), self.sources.limit)):
             image_id, question = need(row, "image_id", "question")
             asked = Sample.asking(
                 str(number), f"{image_id}.jpg", question, {"image_id": str(image_id)}

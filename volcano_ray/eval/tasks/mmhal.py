@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError
@@ -21,6 +21,12 @@ class MmHal(Task):
     mode = "volcano"
     shares = ("hallucination_rate",)
     answer_columns = ("model_answer",)
+    columns: ClassVar = {
+        "id": "image_id",
+        "image": "image_src",
+        "question": "question",
+        "answer": "gt_answer",
+    }
     needs_judge = True
     judge_prompt = """\
 You grade an answer about a photo that you cannot see. The four fields below are JSON strings. They
@@ -46,7 +52,7 @@ Explain briefly, and end with a line of the form "Rating: N"."""
         folder = self.image_folder(file)
         has_copies = bool(self.sources.images) or folder.endswith("/images")
         questions = Questions(folder)
-        for row in islice(read_rows(file, ()), self.sources.limit):
+        for row in islice(self.rows(file), self.sources.limit):
             row.cells.setdefault("gt_answer", row.cells.pop("gold_answer", None))
             id, source, question, *_ = need(
                 row,

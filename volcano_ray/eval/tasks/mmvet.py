@@ -1,6 +1,7 @@
 """MM-Vet (Yu et al., 2023): 218 open questions over six capabilities, judged from 0 to 1."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -60,7 +61,19 @@ Reply with one line of the form "Score: X"."""
         return rows
 
     def identify(self, samples: Sequence[Sample], rows: Sequence[Row]) -> Iterator[list[Id]]:
-        return (["v1_{}".format(*need(row, "question_id"))] for row in rows)  # LLaVA's form
+        by_question = defaultdict(list)
+        for sample in samples:
+            by_question[sample.columns["question"].strip()].append(sample)
+        for row in rows:
+            if "index" not in row.cells:  # LLaVA's form, or lmms-eval's
+                yield ["v1_" + str(*need(row, "question_id")).removeprefix("v1_")]
+                continue
+            # VLMEvalKit has numbers of its own, and some questions are asked of several photos.
+            asked, label = (str(each).strip() for each in need(row, "question", "label"))
+            alike = by_question[asked]
+            yield [
+                s.id for s in alike if len(alike) == 1 or s.columns["reference"].strip() == label
+            ]
 
     def judge_fields(self, sample: Sample, answer: str) -> dict[str, str]:
         reference = re.sub("<(AND|OR)>", r" <\1> ", sample.columns["reference"])

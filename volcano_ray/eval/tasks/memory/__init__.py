@@ -11,12 +11,14 @@ from volcano_ray.core.chat import Turn
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.extraction import read_phrases, read_yes_no
 from volcano_ray.core.sample import Sample
+from volcano_ray.data.photos import image_stem
 from volcano_ray.data.questions import Questions
 from volcano_ray.eval.scoring.statistics import Totals, Unit, ratio
 from volcano_ray.eval.scoring.task import Answers, Task, Verdicts
 from volcano_ray.eval.tasks.memory.conversations import Case, Thing, cases
 from volcano_ray.eval.tasks.memory.wordings import WORDINGS
-from volcano_ray.eval.tasks.pope.question_files import image_stem, plain_question, read_questions
+from volcano_ray.eval.tasks.pope import Pope
+from volcano_ray.eval.tasks.pope.question_files import plain_question, read_questions
 
 SETTINGS = (
     "clean",
@@ -34,6 +36,7 @@ class Memory(Task):
     mode = "rvd"
     max_new_tokens = 32
     takes = ("labels", "wordings")
+    columns = Pope.columns
     shares = ("accuracy", *SETTINGS)
 
     def read(self, with_images: bool) -> Questions:
@@ -41,7 +44,11 @@ class Memory(Task):
         given = self.sources
         wordings = WORDINGS[given.wordings or "held-out"]
         pope = read_questions(
-            given.data, images=given.images, labels=given.labels, with_images=with_images
+            given.data,
+            images=given.images,
+            labels=given.labels,
+            with_images=with_images,
+            renamed=self.renamings,
         )
         distinct: dict[tuple[str, Thing], Sample] = {}
         by_photo: dict[str, list[Thing]] = defaultdict(list)

@@ -1,25 +1,36 @@
 """POPE (Li et al., EMNLP 2023): yes/no questions about whether an object is in a photo."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from volcano_ray.core.errors import InputError
 from volcano_ray.core.extraction import read_yes_no
 from volcano_ray.core.sample import Sample
 from volcano_ray.data.formats import Row
 from volcano_ray.data.questions import Questions
-from volcano_ray.data.tables import read_rows
 from volcano_ray.eval.scoring.statistics import Totals, Unit, ratio
 from volcano_ray.eval.scoring.task import Answers, Id, Task, Verdicts, json_lines
-from volcano_ray.eval.tasks.pope.answer_files import ANSWER_FILE_COLUMNS, AnswerIndex
-from volcano_ray.eval.tasks.pope.question_files import LLAVA_ID_STEP, SPLITS, read_questions
+from volcano_ray.eval.tasks.pope.answer_files import AnswerIndex, with_split
+from volcano_ray.eval.tasks.pope.question_files import (
+    LLAVA_ID_STEP,
+    SPLITS,
+    for_each_split,
+    read_questions,
+)
 
 
 class Pope(Task):
     mode = "volcano"
     max_new_tokens = 128  # the cap in the Volcano authors' script
     takes = ("labels",)
+    columns: ClassVar = {
+        "id": "question_id",
+        "image": "image",
+        "question": "text",
+        "answer": "label",
+    }
     shares = ("accuracy", "precision", "recall", "f1", "yes_ratio")
     answer_columns = ("answer", "text")
 
@@ -31,14 +42,22 @@ class Pope(Task):
             labels=given.labels,
             limit=given.limit,
             with_images=with_images,
+            renamed=self.renamings,
         )
 
     def answer_rows(self, location: str) -> list[Row]:
-        rows = list(read_rows(location, ANSWER_FILE_COLUMNS))
+        rows = [with_split(row, location) for row in for_each_split(super().answer_rows(location))]
         for _, cells in rows:
+            if "index" in cells and "image" not in cells and self.sources.data != location:
+                raise InputError(f"{location} names no photos, and has its own labels: drop --data")
             if cells.keys() & {"image", "question_id"}:
                 cells.pop("id", None)  # these say more: ids differ between revisions and forms
         return rows
+
+    def holds_labels(self, answers: str) -> bool:
+        """VLMEvalKit's sheet does."""
+        first = next(self.rows(answers))
+        return first.cells.keys() >= {"index", "answer", "prediction"}
 
     def identify(self, samples: Sequence[Sample], rows: Sequence[Row]) -> Iterator[list[Id]]:
         index = AnswerIndex(samples, rows)

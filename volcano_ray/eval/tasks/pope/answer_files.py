@@ -1,5 +1,6 @@
-"""Finds the question behind each row of an answer file: ours, LLaVA's or POPE's own."""
+"""Finds the question behind each row of an answer file: ours, LLaVA's, POPE's or a harness's."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,30 +9,31 @@ from typing import Any
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.sample import Sample
 from volcano_ray.data.formats import Row
+from volcano_ray.data.photos import image_stem
 from volcano_ray.eval.tasks.pope.question_files import (
     LLAVA_ID_STEP,
     SPLITS,
-    image_stem,
     plain_question,
 )
 
-ANSWER_FILE_COLUMNS = (
-    "id",
-    "question_id",
-    "category",
-    "image",
-    "question",
-    "prompt",
-    "text",
-    "answer",
-)
+_HUB_SPLITS, _HUB_SPLIT_ROWS = ("adversarial", "popular", "random"), 3000
+
+
+def with_split(row: Row, location: str) -> Row:
+    """Newer logs of lmms-eval give a split only by their name, or by the row's place."""
+    number = row.cells.get("doc_id")
+    if row.cells.get("category") or not isinstance(number, int):
+        return row
+    named = [split for split in SPLITS if f"pope_{split[:3]}" in os.path.basename(location)]
+    by_place = _HUB_SPLITS[min(number // _HUB_SPLIT_ROWS, 2)]
+    return Row(row.place, row.cells | {"category": named[0] if named else by_place})
 
 
 def _question(cells: dict[str, Any]) -> str | None:
     asked = (
         cells.get("question") or cells.get("prompt") or ("answer" in cells and cells.get("text"))
     )
-    return plain_question(str(asked).replace("<image>", "")) if asked else None
+    return plain_question(str(asked)) if asked else None
 
 
 class AnswerIndex:

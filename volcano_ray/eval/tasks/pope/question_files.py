@@ -1,7 +1,7 @@
-"""POPE's three published forms: the official files, LLaVA's, and Hugging Face's Parquet."""
+"""POPE's published forms: the official files, RePOPE's, LLaVA's, the hub's and VLMEvalKit's."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import islice
@@ -11,12 +11,14 @@ from typing import Any
 from volcano_ray.core import storage
 from volcano_ray.core.chat import Turn
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.phrases import SHORT_ANSWER
+from volcano_ray.core.phrases import SHORT_ANSWER, without_instruction
 from volcano_ray.core.sample import Sample
 from volcano_ray.data import built_in
 from volcano_ray.data.formats import TABLE_SUFFIXES, Row, suffix
+from volcano_ray.data.photos import image_stem
 from volcano_ray.data.questions import Questions
-from volcano_ray.data.tables import read_rows
+from volcano_ray.data.tables import Renaming, its_columns, read_rows
+from volcano_ray.eval.scoring.harnesses import PREDICTION, plain_rows, with_embedded, yes_or_no
 
 HUB_DATASET = "lmms-lab/POPE"
 SPLITS = ("adversarial", "random", "popular")  # in the order of LLaVA's ids
@@ -41,6 +43,7 @@ def read_questions(
     labels: str | None = None,
     limit: int | None = None,
     with_images: bool = True,
+    renamed: Sequence[Renaming] = (),
 ) -> Questions:
     """Reads POPE's questions in any published form.
 
@@ -51,12 +54,15 @@ def read_questions(
     else:
         data = storage.absolute(data) if data else _download()
         folder = data if storage.is_folder(data) else os.path.dirname(data)
-        rows = _rows(data, skip=() if with_images else ("image",))
+        rows = _rows(data, () if with_images else ("image",), renamed)
     root = storage.absolute(images) if images else folder
     questions = Questions(root)
     known_labels = cache(lambda: _official_labels(labels, folder))
+    relabels = labels is not None and _is_repope(storage.absolute(labels))
+    if relabels:  # it drops the ambiguous questions
+        rows = (row for row in rows if _identity(row.cells) in known_labels())
     for place, cells in islice(rows, limit):
-        label = cells["label"]
+        label = None if relabels else cells["label"]
         if label is None and (label := known_labels().get(_identity(cells))) is None:
             raise InputError(f"{place}: no label for this question in {labels or folder}")
         image = cells.pop("embedded", None) or cells["image"]
@@ -66,35 +72,52 @@ def read_questions(
     return questions
 
 
+def for_each_split(rows: Iterable[Row]) -> Iterator[Row]:
+    """VLMEvalKit has a question once, with a list of its splits and a number of its own."""
+    for place, cells in rows:
+        if "index" in cells and "question_id" not in cells and cells.get("category"):
+            for split in str(cells["category"]).split(","):
+                yield Row(place, cells | {"category": split.strip(), "question_id": cells["index"]})
+        else:
+            yield Row(place, cells)
+
+
 def plain_question(text: str) -> str:
     """A question's text, normalised.
 
     The same in every revision and form: no format instruction, and the typo mended.
     """
-    return " ".join(text.replace(SHORT_ANSWER, "").replace("imange", "image").split())
-
-
-def image_stem(name: str) -> str:
-    return os.path.splitext(os.path.basename(name))[0]
+    return without_instruction(text).replace("imange", "image")
 
 
 def _identity(cells: dict[str, Any]) -> tuple[str, str]:
     return image_stem(cells["image"]), plain_question(cells["question"])
 
 
-def _rows(data: str, skip: tuple[str, ...] = ()) -> Iterator[Row]:
-    files = _files_in(data) if storage.is_folder(data) else [data]
+def _rows(data: str, skip: tuple[str, ...] = (), renamed: Sequence[Renaming] = ()) -> Iterator[Row]:
+    files = _files_in(data)
     splits = [_split_of(file) for file in files]
     if len(set(splits)) < len(files):  # COCO's and GQA's files in one folder, say
-        splits = [PurePath(file).stem for file in files]
+        splits = [_stem(file) for file in files]
     for file, split in zip(files, splits, strict=True):
-        for number, (place, cells) in enumerate(read_rows(file, _COLUMNS, skip), 1):
-            yield Row(place, _normalised(cells, split, number, place))
+        rows = with_embedded(plain_rows(read_rows(file, _COLUMNS, skip, renamed)))
+        for number, row in enumerate(for_each_split(rows), 1):
+            yield Row(row.place, _normalised(row, split, number))
+
+
+def _is_repope(labels: str) -> bool:
+    return all("repope" in _stem(file).lower() for file in _files_in(labels))
+
+
+def _stem(file: str) -> str:
+    return PurePath(file.removesuffix(".gz")).stem
 
 
 def _files_in(folder: str) -> list[str]:
+    if not storage.is_folder(folder):
+        return [folder]
     names = [n for n in storage.list_files(folder) if suffix(n) in TABLE_SUFFIXES]
-    chosen = [n for n in names if PurePath(n).stem.lower().endswith(SPLITS)]
+    chosen = [n for n in names if _stem(n).lower().endswith(SPLITS)]
     chosen = chosen or [n for n in names if suffix(n) == ".parquet"]
     if chosen:
         return [f"{folder}/{name}" for name in chosen]
@@ -105,20 +128,22 @@ def _files_in(folder: str) -> list[str]:
 
 
 def _split_of(file: str) -> str:
-    stem = PurePath(file).stem
+    stem = _stem(file)
     return next((split for split in SPLITS if split in stem.lower()), stem)
 
 
-def _normalised(cells: dict[str, Any], split: str, number: int, place: str) -> dict[str, Any]:
+def _normalised(row: Row, split: str, number: int) -> dict[str, Any]:
+    place, cells = row
     question, image = cells.get("text") or cells.get("question"), cells.get("image")
     name = image if isinstance(image, str) else None
     if name is None and cells.get("image_source"):
         name = f"{cells['image_source']}.jpg"
+    if name is None and PREDICTION in cells:  # a sheet of VLMEvalKit's, which may name no photo
+        name = str(cells.get("index", ""))
     if not isinstance(question, str) or not name:
-        raise InputError(f"{place}: a POPE row needs `image` and `text` (or `question`)")
-    label = cells.get("label", cells.get("answer"))
-    if label is not None and (label := str(label).strip().lower()) not in ("yes", "no"):
-        raise InputError(f"{place}: the label must be yes or no, not {label!r}")
+        said = f"{place}: a POPE row needs `image` and `text` (or `question`)."
+        raise InputError(f"{said} {its_columns(row)}")
+    label = None if cells.get("label", cells.get("answer")) is None else yes_or_no(row)
     question_id, category = (
         cells.get("question_id", number),
         str(cells.get("category") or "").strip(),
@@ -127,14 +152,13 @@ def _normalised(cells: dict[str, Any], split: str, number: int, place: str) -> d
         question_id = int(question_id)
         if category in SPLITS:
             question_id %= LLAVA_ID_STEP
-    embedded = image.get("bytes") if isinstance(image, dict) else image
     return {
         "category": category or split,
         "question_id": question_id,
         "image": name.strip(),
         "question": question.replace(SHORT_ANSWER, "").strip(),
         "label": label,
-        **({"embedded": embedded} if isinstance(embedded, bytes) else {}),
+        **({"embedded": cells["embedded"]} if "embedded" in cells else {}),
     }
 
 
