@@ -146,7 +146,7 @@ def test_stop_seed_and_logprobs(service, hostile):
     options = {"model": "vcd", "logprobs": True, "top_logprobs": 20, **ASKED}
     choice = service.ask(**options).choices[0]
     tokens = choice.logprobs.content
-    assert "".join(token.token for token in tokens).strip() == choice.message.content
+    assert "".join(token.token for token in tokens) == choice.message.content
     assert all(
         t.logprob == t.top_logprobs[0].logprob >= t.top_logprobs[-1].logprob >= -9999
         for t in tokens
@@ -159,11 +159,11 @@ def test_stop_seed_and_logprobs(service, hostile):
 @pytest.mark.parametrize(
     ("given", "param", "code"),
     [
-        ({"n": 2}, "n", "unsupported_parameter"),
-        ({"presence_penalty": 0.5}, "presence_penalty", "unsupported_parameter"),
+        ({"n": 17}, "n", "invalid_value"),
+        ({"logit_bias": {"1": 5}}, "logit_bias", "unsupported_parameter"),
         ({"tools": [{"type": "function"}]}, "tools", "unsupported_parameter"),
         ({"extra_body": {"beta": 4}}, "beta", "unsupported_parameter"),
-        ({"max_tokens": 5000}, "max_tokens", "invalid_value"),
+        ({"max_tokens": 0}, "max_tokens", "invalid_value"),
         ({"stop": [""]}, "stop", "invalid_value"),
         ({"messages": messages(photo(1), *["Hi"] * 129)}, "messages", "invalid_value"),
         ({"messages": messages(photo(1), "Hi", "Hello")}, "messages", "invalid_value"),

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import time
-import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,10 +18,13 @@ from starlette.exceptions import HTTPException
 
 from volcano_ray.core import pages
 from volcano_ray.core.chat import Conversation, Turn
+from volcano_ray.core.method import Mode
 from volcano_ray.core.sample import Sample
 from volcano_ray.methods import CHECK
+from volcano_ray.methods.settings import MethodSettings
 from volcano_ray.runtime.grouping import image_key
 from volcano_ray.runtime.served import MODEL_DEPLOYMENT, Served
+from volcano_ray.serve.completions import CompletionWriter
 from volcano_ray.serve.errors import RETRY_SECONDS, ApiError
 from volcano_ray.serve.gate import Gate, read_body
 from volcano_ray.serve.images import read_images
@@ -31,7 +33,10 @@ from volcano_ray.serve.model import Asked
 from volcano_ray.serve.modes import Modes
 from volcano_ray.serve.protocol import ChatRequest, CheckRequest
 from volcano_ray.serve.replies import Part
+from volcano_ray.serve.responses import ResponseRequest, ResponseWriter
 from volcano_ray.serve.settings import ServeSettings
+
+type Writer = CompletionWriter | ResponseWriter
 
 
 class Api:
@@ -81,7 +86,24 @@ class Api:
         self._gate.admit(request)
         body = ChatRequest.read(await read_body(request))
         mode = self._modes.named(body.model)
-        method = self._modes.settings(mode, *body.settings(mode))
+        return await self._generate(body, mode, CompletionWriter(mode.name, body.n))
+
+    async def respond(self, request: Request) -> Response:
+        self._gate.admit(request)
+        body = ResponseRequest.read(await read_body(request))
+        mode = self._modes.named(body.model)
+        try:
+            return await self._generate(body.as_chat(), mode, ResponseWriter(body, mode.name))
+        except ApiError as error:
+            own_names = {"messages": "input", "response_format": "text.format"}
+            raise replace(error, param=own_names.get(error.param or "", error.param)) from None
+
+    async def _generate(self, body: ChatRequest, mode: Mode, writer: Writer) -> Response:
+        def settings() -> MethodSettings:
+            return self._modes.settings(mode, *body.settings(mode))
+
+        is_plain = body.response_format.type == "text"  # a large schema takes long to check
+        method = settings() if is_plain else await asyncio.to_thread(settings)
         sample = Sample.from_row("", body.model_dump(include={"messages"}, exclude_none=True))
         if sample.error:
             raise ApiError(400, sample.error, "invalid_value", "messages")
@@ -89,6 +111,7 @@ class Api:
         asked = Asked(
             chat=sample.conversation(lambda url: images[str(url)]),
             method=method,
+            choices=body.n,
             stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop),
             logprobs=body.top_logprobs if body.logprobs else None,
             with_usage=body.stream_options.include_usage,
@@ -97,19 +120,13 @@ class Api:
         first = asked.chat.images[:1]
         key = first[0].digest if first else image_key(Sample("", sample.messages[:1]))
         model: Any = self._model.options(session_id=key, stream=body.stream)
-        head = {
-            "id": f"chatcmpl-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": mode.name,
-        }
         with _as_api_errors():
             if not body.stream:
-                part = _checked(await model.complete.remote(asked))
-                return _json(head | {"object": "chat.completion"} | part)
+                return _json(writer.whole(_checked(await model.complete.remote(asked))))
             batches = model.stream.remote(asked)
             opening = _checked(await anext(batches))  # so that a refusal has its own HTTP status
-        events = _events(head | {"object": "chat.completion.chunk"}, opening, batches)
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        events = _events(writer, opening, batches)
         return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
     async def check(self, request: Request) -> Response:
@@ -127,19 +144,18 @@ class Api:
         return _json({"answer": part["choices"][0]["message"]["content"], "trace": part["trace"]})
 
 
-async def _events(head: Part, opening: list[Part], batches: Any) -> AsyncIterator[str]:
+async def _events(writer: Writer, opening: list[Part], batches: Any) -> AsyncIterator[str]:
     def lines(parts: list[Part]) -> str:
-        return "".join(f"data: {json.dumps(head | part)}\n\n" for part in parts)
+        return "".join(line for part in parts for line in writer.on_the_way(part))
 
-    role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
     try:
-        yield lines([{"choices": [role]}, *opening])
+        yield "".join(writer.opening()) + lines(opening)
         with _as_api_errors():
             async for batch in batches:
                 yield lines(_checked(batch))
-        yield "data: [DONE]\n\n"
+        yield "".join(writer.ending())
     except ApiError as error:
-        yield f"data: {json.dumps(error.body())}\n\n"
+        yield "".join(writer.failure(error))
     except asyncio.CancelledError, GeneratorExit:
         batches.cancel()
         raise
@@ -180,13 +196,17 @@ def routes() -> FastAPI:
         return await api().health()
 
     @app.get("/v1/models")
-    @app.get("/v1/models/{name}")
+    @app.get("/v1/models/{name:path}")
     async def models(request: Request) -> Response:
         return await api().models(request, request.path_params.get("name"))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         return await api().chat(request)
+
+    @app.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        return await api().respond(request)
 
     @app.post("/v1/check")
     async def check(request: Request) -> Response:

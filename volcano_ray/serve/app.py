@@ -45,6 +45,7 @@ def plan(model: ModelSettings, settings: ServeSettings) -> Pool:
 
 
 def application(pool: Pool, modes: Modes, settings: ServeSettings, key: str | None) -> Application:
+    modes.serve(pool.model)
     online = settings.max_requests or (256 if pool.gpus else 64)
     blocks = min(pool.blocks_at_once, online)
     least = pool.least if settings.min_replicas is None else settings.min_replicas

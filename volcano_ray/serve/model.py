@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, cast
 
@@ -19,7 +20,7 @@ from volcano_ray.runtime.replicas import load_replica
 from volcano_ray.serve.errors import ApiError
 from volcano_ray.serve.loopback import keep_port_local
 from volcano_ray.serve.metrics import Metrics
-from volcano_ray.serve.replies import Part, Replies
+from volcano_ray.serve.replies import Part, Replies, usage_of
 
 if TYPE_CHECKING:
     from volcano_ray.engine.engine import Engine
@@ -35,6 +36,7 @@ _LONGEST_PAUSE = 3.0
 class Asked:
     chat: Conversation
     method: MethodSettings
+    choices: int = 1
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
     with_usage: bool = False
@@ -63,24 +65,35 @@ class Model:
             raise self._fault
 
     async def complete(self, asked: Asked) -> Part | ApiError:
-        answer = await self._answer(asked, None)
-        return answer if isinstance(answer, ApiError) else self._replies(asked).whole(answer)
+        answers = await self._answers(asked, None)
+        if isinstance(answers, ApiError):
+            return answers
+        replies = zip(self._replies(asked), answers, strict=True)
+        choices = [reply.whole(answer) for reply, answer in replies]
+        if len(choices) > 1:
+            choices = [
+                c | {"trace": answer.trace} for c, answer in zip(choices, answers, strict=True)
+            ]
+        return {"choices": choices, "usage": usage_of(answers), "trace": answers[0].trace}
 
     async def stream(self, asked: Asked) -> AsyncIterator[list[Part] | ApiError]:
-        heard: list[tuple[str, Token]] = []
-        news, replies = asyncio.Event(), self._replies(asked)
+        replies, news = self._replies(asked), asyncio.Event()
+        heard: list[list[tuple[str, Token]]] = [[] for _ in replies]
 
-        def hear(stage: str, token: Token) -> None:
-            heard.append((stage, token))
+        def hear(choice: int, stage: str, token: Token) -> None:
+            heard[choice].append((stage, token))
             news.set()
 
         def parts() -> list[Part]:
-            stages = [(name, [t for _, t in run]) for name, run in groupby(heard, lambda h: h[0])]
-            heard.clear()
+            made = []
+            for reply, own in zip(replies, heard, strict=True):
+                for stage, run in groupby(own, lambda each: each[0]):
+                    made += reply.on_the_way(stage, [token for _, token in run])
+                own.clear()
             news.clear()
-            return [part for each in stages for part in replies.on_the_way(*each)]
+            return made
 
-        answering = asyncio.create_task(self._answer(asked, hear))
+        answering = asyncio.create_task(self._answers(asked, hear))
         answering.add_done_callback(lambda _: news.set())
         self._streams += 1
         try:
@@ -90,11 +103,13 @@ class Model:
                 await asyncio.wait([answering], timeout=pause)
                 if answering.done():
                     break
-            answer = answering.result()
-            if isinstance(answer, ApiError):
-                yield answer
-            else:
-                yield parts() + replies.ending(answer, asked.with_usage)
+            if isinstance(answers := answering.result(), ApiError):
+                yield answers
+                return
+            last = parts()
+            for reply, answer in zip(replies, answers, strict=True):
+                last += reply.ending(answer)
+            yield [*last, {"choices": [], "usage": usage_of(answers)}] if asked.with_usage else last
         finally:
             self._streams -= 1
             answering.cancel()
@@ -121,18 +136,25 @@ class Model:
         finally:
             self._free_blocks += 1
 
-    async def _answer(
-        self, asked: Asked, on_token: Callable[[str, Token], None] | None
-    ) -> Answer | ApiError:
-        began = time.monotonic()
-        try:
-            answer = await self._replica.answer(
-                *(asked.chat, asked.method),
-                priority=_ONLINE,
-                on_token=on_token,
-                stop=asked.stop,
-                logprobs=asked.logprobs,
+    async def _answers(
+        self, asked: Asked, on_token: Callable[[int, str, Token], None] | None
+    ) -> list[Answer] | ApiError:
+        began, method = time.monotonic(), asked.method
+        tasks = [
+            asyncio.ensure_future(
+                self._replica.answer(
+                    asked.chat,
+                    replace(method, seed=method.seed + choice) if choice else method,
+                    priority=_ONLINE,
+                    on_token=on_token and partial(on_token, choice),
+                    stop=asked.stop,
+                    logprobs=asked.logprobs,
+                )
             )
+            for choice in range(asked.choices)
+        ]
+        try:
+            answers = await asyncio.gather(*tasks)
         except MethodError as error:  # its lines are for the server's log, not for a caller
             logging.getLogger("ray.serve").error("%s failed. %s", asked.method.mode, error)
             return ApiError(500, str(error).partition("\n")[0], "method_error")
@@ -144,14 +166,18 @@ class Model:
             return ApiError(503, str(error), "replica_failed")
         except Exception as error:
             return ApiError(500, f"{type(error).__name__}: {error}", "engine_error")
-        self._metrics.answered(answer, time.monotonic() - began)
-        return answer
+        finally:
+            for task in tasks:  # the other choices, if one has failed
+                task.cancel()
+        self._metrics.answered(answers[0], time.monotonic() - began)
+        return answers
 
-    def _replies(self, asked: Asked) -> Replies:
-        family = self._engine.family
+    def _replies(self, asked: Asked) -> list[Replies]:
+        family, mode = self._engine.family, asked.method.mode
         text_of = None if asked.logprobs is None else family.codec.piece
-        assert asked.method.mode
-        return Replies(asked.method.mode, (*asked.stop, *family.stops), family.end_ids, text_of)
+        stops = asked.stop if asked.method.json_schema else (*asked.stop, *family.stops)
+        assert mode
+        return [Replies(index, mode, stops, text_of) for index in range(asked.choices)]
 
     async def _report(self) -> None:
         while True:

@@ -3,12 +3,14 @@
 import random
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from pathlib import PurePath
 from typing import Any
 
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.method import Mode, check_modules_differ
-from volcano_ray.methods import BUILT_IN, CHECK, OPTIONS, known_mode, load_mode
-from volcano_ray.methods.settings import MethodSettings, parse_options
+from volcano_ray.core.settings import ModelSettings
+from volcano_ray.methods import BUILT_IN, CHECK, OPTIONS, default_mode, known_mode, load_mode
+from volcano_ray.methods.settings import Defaults, MethodSettings, parse_options
 from volcano_ray.serve.errors import ApiError, unsupported
 from volcano_ray.serve.protocol import ChatRequest
 
@@ -16,7 +18,10 @@ from volcano_ray.serve.protocol import ChatRequest
 class Modes:
     def __init__(self, mode: Any = None, **defaults: Any) -> None:
         """`mode` names the user's own methods. The other keywords are as `MethodSettings` has."""
-        loaded = map(load_mode, mode if isinstance(mode, list | tuple) else [mode] if mode else ())
+        named = mode if isinstance(mode, list | tuple) else [mode] if mode else ()
+        loaded = list(map(load_mode, named))
+        self._default = loaded[-1] if loaded else None
+        self._aliases: dict[str, Mode] = {}
         own = [m for each in loaded for m in each.methods if m not in BUILT_IN.values()]
         self._methods = BUILT_IN | {each.name: each for each in own}
         if clash := next((m for m in own if self._methods[m.name].function != m.function), None):
@@ -44,6 +49,13 @@ class Modes:
         for each in self.listed():  # so that a fault in one shows at the start
             self._settings(each, {})
 
+    def serve(self, model: ModelSettings) -> None:
+        """Lets a request name the checkpoint. It gets the last `mode`, or else the checkpoint's."""
+        given = [name for each in self._options.values() for name in each]
+        default = self._default or default_mode(**vars(Defaults.of(model)), options=given)
+        names = {str(model.model), PurePath(str(model.model)).name} - self._methods.keys()
+        self._aliases = dict.fromkeys(names, default)
+
     def listed(self) -> list[Mode]:
         """The modes to show: each method, and the built-in pairs that suit a conversation."""
         methods = self._methods.values()
@@ -60,9 +72,11 @@ class Modes:
 
     def named(self, name: str) -> Mode:
         try:
-            return known_mode(name[:1000], self._methods)
+            return self._aliases.get(name) or known_mode(name[:1000], self._methods)
         except InputError as error:
-            raise ApiError(404, str(error), "model_not_found", "model") from None
+            raise ApiError(
+                404, f"{error}, or the checkpoint's name", "model_not_found", "model"
+            ) from None
 
     def settings(
         self, mode: Mode, shared: dict[str, Any], options: Mapping[str, Any]
