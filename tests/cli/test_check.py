@@ -76,7 +76,7 @@ def test_files_are_checked_as_a_run(alone, smolvlm, coffee):  # noqa: F811
     alone.call("volcano-ray", "report", out)
     with opened((out / "report.html").as_uri()) as page:
         page.wait_for_selector("mark")
-        assert page.locator("mark").all_inner_texts() == ["giraffe", "bicycle", "giraffe"]
+        assert sorted(page.locator("mark").all_inner_texts()) == ["bicycle", "giraffe", "giraffe"]
         assert page.locator("article img").count() == 4
 
 

@@ -50,7 +50,7 @@ def test_the_report_counts_them_and_shows_no_interval_for_four_photos(sources, t
     run = saved_run(tmp_path / "run", "chair", sources, TRACES)
     printed("report", run)
     with opened((run / "report.html").as_uri()) as page:
-        assert "final answers: 2 captions were cut off" in page.inner_text("body")
+        assert page.get_by_role("button", name="cut off 2").is_visible()
         assert not re.search(r"\d to \d", page.locator("table").first.inner_text())
 
 

@@ -105,7 +105,7 @@ def test_a_crop_and_tiles_keep_their_place(llava_folder, smolvlm):
 
 
 def test_the_page_shows_each_token_s_map_and_its_text_as_text(hostile, hostile_folder, tmp_path):
-    (tmp_path / "a.png").write_bytes(photo(0, (90, 50)).data)
+    (tmp_path / "a.png").write_bytes(photo(0, (50, 120)).data)
     question = "Is there a dog?</title><script>ran=1</script> $\\x$"
     flags = ["--model", hostile_folder, "--dtype", "float32", "--max-new-tokens", 9]
     found = command("explain", tmp_path / "a.png", question, "--out", tmp_path / "map.html", *flags)
@@ -115,6 +115,9 @@ def test_the_page_shows_each_token_s_map_and_its_text_as_text(hostile, hostile_f
     assert PIL.Image.open(found["png"]).width > 1000
     with opened((tmp_path / "map.html").as_uri()) as page:
         assert page.inner_text("h1") == question
+        assert (
+            page.locator(".map").first.bounding_box()["height"] < 0.6 * page.viewport_size["height"]
+        )
         assert page.locator(".said").first.text_content() == found["trace"]["initial"]
         assert "<script>" in found["trace"]["initial"]
         drawn, pictures = "canvas => canvas.toDataURL()", set()

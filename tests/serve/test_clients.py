@@ -12,7 +12,9 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
+from playwright.sync_api import expect
 
+from tests.support.browser import opened, tab_to
 from tests.support.cluster import Head, environment
 from tests.support.data import SMOLVLM, photo
 from tests.support.service import image_part, messages, served
@@ -209,3 +211,19 @@ def test_langchain_and_litellm(service, tmp_path):
     texts, objects = json.loads(done.stdout.splitlines()[-1])
     assert texts == [said(service, max_tokens=40)] * 6
     assert objects in ([True] * 3, [False] * 3)
+
+
+def test_the_page_s_examples_by_keyboard_alone(service):
+    with opened(service.url) as page:
+
+        def played(name):
+            for target in ("New conversation", name):
+                tab_to(page, page.get_by_role("button", name=target))
+                page.keyboard.press("Enter")
+            expect(page.get_by_role("button", name="Stop")).to_be_disabled(timeout=180_000)
+            return page.locator(".turn").last
+
+        assert played("Check a caption").locator("mark").all_inner_texts() == ["laptop"]
+        direct, anchor = played("Undo a snowball").locator(".final").all_inner_texts()
+        assert (direct[:3], anchor[:2]) == ("Yes", "No")
+        assert played("Catch a false claim").locator("mark").count() > 0

@@ -14,9 +14,11 @@ import openai
 import PIL.Image
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from tests.batch.test_batch import write_questions
-from tests.support.browser import opened
+from tests.support import chat_page
+from tests.support.browser import SCREENS, opened
 from tests.support.cluster import Head, answers_in, environment, processes_named, wait_until
 from tests.support.data import chat, encoded, photo
 from tests.support.engines import to_rounding
@@ -28,11 +30,6 @@ from volcano_ray.methods import CHECK
 
 TEXTS = ("Describe the image.", "There is a dog.", "Is there a dog?")
 ASKED = {"messages": messages(photo(1), *TEXTS), "max_tokens": 12}
-DRAGGED_FILE = """bytes => {
-  const dragged = new DataTransfer();
-  dragged.items.add(new File([new Uint8Array(bytes)], "b.png", { type: "image/png" }));
-  return dragged;
-}"""
 
 
 @pytest.fixture(scope="module")
@@ -352,31 +349,63 @@ def test_a_batch_job_uses_the_live_replica(service, alone, hostile, tmp_path):
     )
 
 
-def test_the_page_shows_modes_side_by_side_and_as_text(service, hostile, tmp_path):
-    (tmp_path / "a.png").write_bytes(photo(2).data)
+@pytest.mark.parametrize("screen", SCREENS)
+def test_the_page_shows_modes_side_by_side_and_as_text(service, hostile, screen):
     answers = {mode: expected(hostile, mode) for mode in ("direct", "anchor", "volcano")}
-    with opened(service.url) as page:
-        page.set_input_files("input[type=file]", tmp_path / "a.png")
+    with opened(service.url, **screen) as page:
+        chat_page.choose(page, photo(2).data)
         chosen = page.wait_for_selector(".drop img").get_attribute("src")
-        dropped = page.evaluate_handle(DRAGGED_FILE, list(photo(1).data))
-        page.dispatch_event("h1", "drop", {"dataTransfer": dropped})
+        chat_page.drop(page, photo(1).data)
         page.wait_for_selector(f'.drop img:not([src="{chosen}"])')
-        page.get_by_label("tokens a stage").fill("12")
+        chat_page.set_up(page, answers, max_tokens=12)
+        stop = page.get_by_role("button", name="Stop")
+        place = stop.bounding_box()
         for question in (TEXTS[0], TEXTS[2]):
-            page.get_by_label("Question").fill(question)
-            page.get_by_role("button", name="Ask").click()
+            chat_page.ask(page, question)
+            assert stop.bounding_box() == place
+            expect(stop).to_be_disabled(timeout=60_000)
             page.locator(".turn").last.locator("textarea").fill(TEXTS[1])
         cards = page.locator(".turn").last.locator("section")
         for at, mode in enumerate(answers):
-            assert cards.nth(at).locator(".final").text_content() == answers[mode].text
+            final = cards.nth(at).locator(".final .tokens, .final:not(:has(.tokens))")
+            assert final.text_content() == answers[mode].text
         assert "<script>" in cards.first.inner_text()
+        assert "Cut off" in cards.first.inner_text()
         assert {"critique", "revision", "decision"} <= {
             t.split()[0] for t in cards.nth(2).locator("dt").all_inner_texts()
         }
-        titles = cards.nth(1).locator(".token").evaluate_all("all => all.map(each => each.title)")
-        assert [float(title.split()[1]) for title in titles] == pytest.approx(
-            answers["anchor"].trace["alpha"], abs=0.006
-        )
+        token = cards.nth(1).locator(".token").nth(2)
+        token.tap() if screen else token.click()
+        weight = float(cards.nth(1).locator("output").inner_text().split()[-1])
+        assert weight == pytest.approx(answers["anchor"].trace["alpha"][2], abs=0.006)
+
+
+def test_the_page_loses_nothing_unasked_and_sends_only_what_was_set(service):
+    with opened(service.url) as page:
+        chat_page.set_up(page, ["rvd"], max_tokens=2)
+        chat_page.ask(page, "What is it?")
+        assert "no photo" in page.inner_text("form .note")
+        large = encoded(PIL.Image.effect_noise((4000, 3000), 20), "JPEG")
+        chat_page.choose(page, large)
+        page.wait_for_selector(".drop img")
+        page.get_by_text("Options of rvd").click()
+        beta = page.locator(".mode", has=page.get_by_label("rvd", exact=True)).get_by_label("beta")
+        assert beta.input_value() == "2"
+        beta.fill("")
+        with page.expect_request("**/completions") as sent:
+            chat_page.ask(page, "What is it?")
+        body = sent.value.post_data_json
+        assert body.keys() == {"model", "messages", "stream", "max_tokens"}
+        assert len(body["messages"][0]["content"][0]["image_url"]["url"]) < len(large)
+        page.wait_for_selector("textarea")
+        for answer, turns in (("dismiss", 1), ("accept", 0)):  # the same file, twice more
+            with page.expect_event("dialog") as asked:
+                chat_page.choose(page, large)
+            getattr(asked.value, answer)()
+            expect(page.locator(".turn")).to_have_count(turns)
+        page.get_by_label("Question").fill("Left over")
+        page.get_by_role("button", name="New conversation").click()
+        assert page.get_by_label("Question").input_value() == ""
 
 
 def test_a_text_is_checked_as_the_replica_checks_it(service, hostile):

@@ -87,7 +87,7 @@ def run(
             return Finished(judged | {"resumed": backlog.answered}, Failures(), [])
         writing = partial(write_answers, folder.location)
         tally = beside_the_driver(writing).result() if head.end else writing()
-        summary = {
+        summary: dict[str, Any] = {
             "format": SUMMARY_FORMAT,
             "task": task,
             "out": folder.location,
@@ -106,7 +106,8 @@ def run(
                 "run_seconds": backlog.seconds + totals.seconds,
             },
         }
-        for stale in (SCORES_FILE, CASES_FILE, REPORT_FILE):
+        has_news = summary["samples"] - summary["failed"] > backlog.answered
+        for stale in (SCORES_FILE, CASES_FILE, *[REPORT_FILE] * has_news):
             folder.remove(stale)
         folder.write_summary(summary)  # so that the run is whole even if its judge fails
         if scorer:

@@ -188,14 +188,13 @@ class Chosen:
             k for k, v in options.items() if k in known and known[k].is_number and "," in v
         ]:
             raise InputError(f"{settings.flag(swept[0])} cannot be swept with several modes")
-        shared = defaults | self.among(MethodSettings)
+        shared: dict[str, Any] = defaults | self.among(MethodSettings)
+        del shared["mode"]
         every = [
             MethodSettings(
-                **shared
-                | {
-                    "mode": mode,
-                    "options": {k: options[k] for k in mode.parameters if k in options},
-                }
+                mode=mode,
+                options={k: options[k] for k in mode.parameters if k in options},
+                **shared,
             )
             for mode in modes
         ]

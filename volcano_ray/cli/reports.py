@@ -21,7 +21,7 @@ Images = Annotated[str | None, typer.Option(help="The run's photos, if they have
 
 
 def report(
-    runs: Annotated[list[str], typer.Argument(help="Run folders. The first gets report.html.")],
+    runs: Annotated[list[str], typer.Argument(help="Run folders. The first is the baseline.")],
     data: Data = None,
     images: Images = None,
     json: Json = False,

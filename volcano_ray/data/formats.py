@@ -148,7 +148,7 @@ def _encoding(location: str) -> str:
         blocks = iter(lambda: stream.read(_BLOCK), b"")
         block = next(filterfalse(bytes.isascii, islice(blocks, _BLOCKS_SEARCHED)), b"")
         block += stream.readline(_BLOCK)  # so that its first accent is whole
-    sample = b"".join(filterfalse(bytes.isascii, block.splitlines(keepends=True)))
+    sample = b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
     if sample.decode(errors="replace").count("\ufffd") * 4 <= sum(byte > 127 for byte in sample):
         return "utf-8"  # perhaps with a stray byte, for which all of it would be misread
     import chardet

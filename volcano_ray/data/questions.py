@@ -1,7 +1,7 @@
 """Questions that are few enough to hold in memory, such as a benchmark's."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -22,10 +22,13 @@ class Questions:
         self._places: dict[str, str] = {}
 
     @classmethod
-    def of(cls, source: UserInput) -> Questions:
+    def of(cls, source: UserInput, ids: Container[str] | None = None) -> Questions:
+        """All of the source's questions, or those with these ids."""
         questions = cls("")
         for chunk in source.chunks():
             for sample, file in zip(chunk.samples, chunk.files, strict=True):
+                if ids is not None and str(sample.id) not in ids:
+                    continue
                 located = sample.with_images(partial(chunk.locate, root=source.roots[file]))
                 questions.add(located, chunk.places[str(sample.id)])
         return questions

@@ -19,6 +19,16 @@ PHOTO, QUESTION = "motorcycle", "Please describe this image in detail."
 SETTINGS = {"no history": ("direct", False)} | {m: (m, True) for m in ("direct", "rvd", "anchor")}
 
 
+EXPLANATION = (
+    "The first case shows verify. The model describes a motorcycle, is asked afresh about each "
+    "object that it named, and drops those that it does not confirm.",
+    "The others show a snowball. Each asks whether an object is in a photo: once with no history, "
+    "and three times after a first answer that we made false. Plain decoding (direct) tends to "
+    "believe that answer. RVD and anchor weigh it against the photo.",
+    "These are ten questions on five photos: an illustration, and not a measurement.",
+)
+
+
 def questions() -> Questions:
     """The demo's questions, with the description first."""
     found = Questions("")

@@ -8,5 +8,5 @@ from volcano_ray.core.method import method
 
 @method(streams=True)
 async def direct(model: Generator, chat: Conversation, sampling: Sampling) -> Answer[Any]:
-    """Plain decoding."""
+    """Plain decoding, with no cure."""
     return Answer((await model.generate(Request((chat,), sampling, with_tokens=False))).text)

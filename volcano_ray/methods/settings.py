@@ -164,11 +164,13 @@ class Defaults:
             )
         if self.is_remote and settings.logprobs:
             raise InputError("--logprobs needs a local model")
-        unset = {name: self._default(p) for name, p in mode.parameters.items() if name not in given}
+        unset = {
+            name: self.of_option(p) for name, p in mode.parameters.items() if name not in given
+        }
+        if name := next((name for name, value in unset.items() if value is REQUIRED), None):
+            raise InputError(f"{flag(name)} is required: {mode.parameters[name].noun}")
         return settings if settings.mode and not unset else replace(settings, mode=mode, **unset)
 
-    def _default(self, parameter: Parameter) -> Any:
-        if parameter.default is REQUIRED:
-            raise InputError(f"{flag(parameter.name)} is required: {parameter.noun}")
+    def of_option(self, parameter: Parameter) -> Any:
         trained = parameter.option.if_trained if self.is_trained else None
         return parameter.default if trained is None else trained

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from volcano_ray.core import pages
@@ -37,10 +39,12 @@ def as_html(explanation: Explanation) -> bytes:
         "panels": panels,
         **explanation.facts,
         "side": SIDE,
+        "top": explanation.top,
+        "aspect": photo.width / photo.height if (photo := explanation.photo) else 1,
         "opacity": _OPACITY,
         "colours": _COLOURS(range(256), bytes=True).tolist(),
     }
-    photos = [pages.data_url(explanation.photo, 960)] if explanation.photo else []
+    photos = [pages.data_url(photo, 960)] if photo else []
     return pages.render("volcano_ray.report", ["explain"], explanation.title, data, photos).encode()
 
 
@@ -73,6 +77,8 @@ def as_png(explanation: Explanation) -> bytes:
                 values, _COLOURS, vmin=0, vmax=top, alpha=opacity, interpolation="bilinear", **where
             )
             axes.set_title(label, size=9, parse_math=False)
+        key = ScalarMappable(Normalize(0, explanation.top), _COLOURS)
+        stage.colorbar(key, ax=cells[0], location="left", shrink=0.7).ax.tick_params(labelsize=7)
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110)
     return buffer.getvalue()

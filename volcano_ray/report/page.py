@@ -1,23 +1,28 @@
 """One HTML file for one run, or for several side by side."""
 
+import hashlib
 import logging
-import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from volcano_ray.core import pages
+from volcano_ray.core import pages, storage
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.sample import ImageSource, Sample
-from volcano_ray.core.trace import by_kind
+from volcano_ray.core.sample import ImageSource
 from volcano_ray.data.questions import Questions
 from volcano_ray.eval import tasks
+from volcano_ray.methods import CHECK
+from volcano_ray.report.cases import Cases, Column, names_of
+from volcano_ray.report.findings import explanation, findings
 from volcano_ray.report.photos import thumbnails
 from volcano_ray.report.published import published_rows
-from volcano_ray.report.source import SavedRun, sample_id, sample_of
+from volcano_ray.report.source import SavedRun, sample_of
 from volcano_ray.runs.folder import REPORT_FILE, SCORES_FILE
 
-_REFERENCES = ("label", "gt_answer", "reference", "input_answer")
-Row = Mapping[str, Any]
+_SCRIPTS = ["downloads", "charts", "scores", "cases", "report"]
+_A_PHOTO = b"data:image/jpeg;base64,"
+
+type Row = Mapping[str, Any]
 
 
 def write_report(
@@ -28,74 +33,102 @@ def write_report(
     task = runs[0].summary["task"]
     if other := next((run.summary for run in runs if run.summary["task"] != task), None):
         raise InputError(f"{other['out']} is a run of {other['task']}, not {task}")
-    questions = questions or _questions(runs[0], flags or {})
-    samples = {str(sample.id): sample for sample in questions.samples}
-    photos: dict[ImageSource, int] = {}
-    cases: dict[tuple[str, ...], dict[str, Any]] = {}
-    columns: list[str] = []
-    described: list[Row] = []
+    cases = Cases(runs)
+    photos = _add_questions(cases, runs, flags or {}, questions)
     published: dict[str, Row] = {}
-    for run, name in zip(runs, _names(runs), strict=True):
-        units = run.rows(SCORES_FILE)
-        described.append(run.summary | {"name": name})
-        published |= published_rows(run.summary, units)
-        for row in run.rows("answers.jsonl"):
-            id, variant = (
-                sample_id(row),
-                row.get("variant") if task not in ("run", "check") else None,
-            )
-            column = f"{name}, {variant}" if variant else name
-            columns += [column] if column not in columns else []
-            key = (id, str(row.get("image")), str(row.get("question")))
-            case = cases.setdefault(key, {}) or _case(row, sample_of(row, samples), photos)
-            mark = run.mark_of(row)
-            case["groups"] = case.get("groups") or mark.get("groups", [])
-            case["answers"][columns.index(column)] = {
-                **{key: row[key] for key in ("answer", "error") if row[key] is not None},
-                **dict(zip(("trace", "own"), by_kind(row["trace"] or {}), strict=True)),
-                **{key: mark[key] for key in ("right", "reason") if mark.get(key)},
-            }
-            cases[key] = case
+    for run in runs:
+        published |= published_rows(run.summary, run.rows(SCORES_FILE))
+    is_built_in = task in tasks.NAMES
+    shares = (
+        tasks.task_class(task).shares
+        if is_built_in
+        else runs[0].summary.get("shares", ["accuracy"])
+    )
     data = {
-        "runs": described,
-        "columns": columns,
+        "findings": list(findings(cases, shares)),
+        "explanation": explanation(task),
+        "columns": list(map(_described, cases.columns)),
+        "runs": [
+            {"name": name, "settings": run.summary["settings"], "judge": run.summary.get("judge")}
+            for run, name in zip(runs, names_of(runs), strict=True)
+        ],
         "published": published,
-        "shares": tasks.task_class(task).shares
-        if task in tasks.NAMES
-        else runs[0].summary.get("shares", ["accuracy"]),
-        "cases": list(cases.values()),
+        "shares": shares,
+        "sampled": cases.share < 1,
+        "cases": [case | {"rows": list(case["rows"].values())} for case in cases.by_key.values()],
     }
-    small = thumbnails(list(photos), questions.locate)
-    page = pages.render("volcano_ray.report", ["charts", "report"], f"{task} report", data, small)
-    runs[0].folder.write(REPORT_FILE, [page.encode()])
-    return f"{runs[0].folder.location}/{REPORT_FILE}"
+    page = pages.render("volcano_ray.report", _SCRIPTS, f"{task} report", data, photos).encode()
+    path = _path_for(runs, page)
+    storage.write_file(path, [page])
+    return path
 
 
-def _questions(run: SavedRun, flags: Row) -> Questions:
+def _path_for(runs: Sequence[SavedRun], page: bytes) -> str:
+    """A comparison has a name of its own, and so has a page that lacks an earlier one's photos."""
+    first, *others = (run.folder.location for run in runs)
+    path = f"{first}/{REPORT_FILE}"
+    if others:
+        names = "-".join(
+            re.sub(r"[^\w.+-]", "_", o.rpartition("/")[2], flags=re.ASCII) for o in others
+        )
+        digest = hashlib.sha256(ascii(others).encode()).hexdigest()[:6]
+        path = f"{first}/vs-{names[:120]}-{digest}.html"
+    if (storage.read_file(path) or b"").count(_A_PHOTO) <= page.count(_A_PHOTO):
+        return path
+    logging.getLogger(__name__).warning("%s has photos that are now away, so it is kept.", path)
+    return path.removesuffix(".html") + "-without-photos.html"
+
+
+def _described(column: Column) -> Row:
+    summary = column.run.summary
+    is_first = column.variant == summary.get("variant") or not column.variant
+    return {
+        "name": column.name,
+        "run": {key: summary.get(key) for key in ("caveat", "timings")},
+        "is_variant": bool(column.variant),
+        "scores": {k: v for k, v in column.scores.items() if k != "variants"},
+        "initial": summary.get("initial") if is_first else None,
+        "ablations": None if column.variant else summary.get("variants"),
+        "threshold": summary["settings"].get(
+            "min_support", CHECK.parameters["min_support"].default
+        ),
+        **{key: getattr(column, key) for key in ("counts", "usage", "rounds", "claims", "texts")},
+    }
+
+
+def _add_questions(
+    cases: Cases, runs: Sequence[SavedRun], flags: Row, first: Questions | None
+) -> list[str]:
+    """Gives each row its history and photos, from the first run that has it. Returns the photos."""
+    waiting = [row for case in cases.by_key.values() for row in case["rows"].values()]
+    numbers: dict[tuple[Questions, ImageSource], int] = {}
+    for run in runs:
+        own = {at for at, column in enumerate(cases.columns) if column.run is run}
+        if not (rows := [row for row in waiting if own & row["answers"].keys()]):
+            continue
+        given = flags if run is runs[0] else {k: v for k, v in flags.items() if k != "data"}
+        questions = (run is runs[0] and first) or _questions(run, given, {r["id"] for r in rows})
+        samples = {
+            str(sample.id).removesuffix(f"@{sample.columns.get('variant')}"): sample
+            for sample in questions.samples
+        }
+        for row in rows:
+            if (sample := sample_of(row, samples)) and sample.messages:
+                *earlier, last = sample.messages
+                row["asked"], row["history"] = last.text, [[m.role, m.text] for m in earlier]
+                row["photos"] = [
+                    numbers.setdefault((questions, i), len(numbers)) for i in sample.images
+                ]
+        waiting = [row for row in waiting if "asked" not in row]
+    return thumbnails(list(numbers), lambda each: each[0].locate(each[1]))
+
+
+def _questions(run: SavedRun, flags: Row, ids: set[str]) -> Questions:
     try:
-        return run.questions(flags)
+        return run.questions(flags, ids)
     except InputError as error:
-        if flags:
+        if "data" in flags:
             raise
         said = "The report has no photos: %s. Give --data and --images."
         logging.getLogger(__name__).warning(said, str(error).partition("\n")[0])
         return Questions("")
-
-
-def _names(runs: Sequence[SavedRun]) -> list[str]:
-    names = [os.path.basename(run.folder.location) for run in runs]
-    is_clear = len(set(names)) == len(names)
-    return [name if is_clear else f"{number}: {name}" for number, name in enumerate(names, 1)]
-
-
-def _case(row: Row, sample: Sample | None, photos: dict[ImageSource, int]) -> dict[str, Any]:
-    reference = next((row[name] for name in _REFERENCES if row.get(name) not in (None, "")), "")
-    messages = sample.messages if sample else ()
-    return {
-        "id": sample_id(row),
-        "question": messages[-1].text if messages else str(row.get("question", "")),
-        "reference": str(reference),
-        "history": [[message.role, message.text] for message in messages[:-1]],
-        "photos": [photos.setdefault(i, len(photos)) for i in (sample.images if sample else ())],
-        "answers": {},
-    }

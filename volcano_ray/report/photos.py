@@ -14,15 +14,13 @@ _BYTES_A_PIXEL = 0.2  # of a small JPEG in base64, by the square of its longer s
 _LARGEST, _SMALLEST = 480, 48
 
 
-def thumbnails(
-    sources: Sequence[ImageSource], locate: Callable[[ImageSource], ImageSource]
-) -> list[str]:
+def thumbnails[T](sources: Sequence[T], locate: Callable[[T], ImageSource]) -> list[str]:
     """A data URL for each, or "" if it cannot be read or there are too many to show."""
     each = _BYTES / max(len(sources), 1)
     side = int(min(max(math.sqrt(each / _BYTES_A_PIXEL), _SMALLEST), _LARGEST))
     shown = int(_BYTES / (_BYTES_A_PIXEL * _SMALLEST**2))
 
-    def thumbnail(source: ImageSource) -> str:
+    def thumbnail(source: T) -> str:
         try:
             picture = decode(load_image(locate(source)), enough=side)
         except SampleError:

@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any
@@ -71,7 +71,8 @@ class SavedRun:
     def _marks(self) -> dict[tuple[str, str | None], dict[str, Any]]:
         # A run from before there were cases has only its final answers' scores.
         marks = self.rows(CASES_FILE) or [
-            unit | {"right": [unit["right"]]} for unit in self.rows(SCORES_FILE)
+            unit | {"right": [unit["right"]], "unreadable": unit["counts"].get("unreadable")}
+            for unit in self.rows(SCORES_FILE)
         ]
         return {(str(mark["id"]), mark.get("variant") or None): mark for mark in marks}
 
@@ -88,8 +89,11 @@ class SavedRun:
         ):
             raise InputError(f"{file} belongs to the run or its input: choose another name")
 
-    def questions(self, flags: Mapping[str, Any]) -> Questions:
-        """Reads the run's questions again. `flags` take the place of the recorded ones."""
+    def questions(self, flags: Mapping[str, Any], ids: Container[str] | None = None) -> Questions:
+        """Reads the run's questions again. `flags` take the place of the recorded ones.
+
+        Of a user's own input, which may be of any size, only the `ids` are kept.
+        """
         task, source = self.summary["task"], (self.summary.get("source") or {}) | recorded(flags)
         if task == "demo":
             from volcano_ray.eval import demo
@@ -99,7 +103,9 @@ class SavedRun:
             raise InputError("the run does not record its input")
         if task in ("run", "check"):
             data = source.pop("data")
-            return Questions.of(UserInput(*[data] if isinstance(data, str) else data, **source))
+            return Questions.of(
+                UserInput(*[data] if isinstance(data, str) else data, **source), ids
+            )
         if task not in tasks.NAMES:  # a user's own, whose code a run folder must not import
             answers = f"{self.folder.location}/answers.jsonl"
             return Questions.of(UserInput(answers, images=source.get("images")))

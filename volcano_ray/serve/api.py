@@ -16,7 +16,6 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
-from volcano_ray.core import pages
 from volcano_ray.core.chat import Conversation, Turn
 from volcano_ray.core.method import Mode
 from volcano_ray.core.sample import Sample
@@ -31,6 +30,7 @@ from volcano_ray.serve.images import read_images
 from volcano_ray.serve.loopback import keep_port_local
 from volcano_ray.serve.model import Asked
 from volcano_ray.serve.modes import Modes
+from volcano_ray.serve.page import chat_page
 from volcano_ray.serve.protocol import ChatRequest, CheckRequest
 from volcano_ray.serve.replies import Part
 from volcano_ray.serve.responses import ResponseRequest, ResponseWriter
@@ -52,13 +52,7 @@ class Api:
         self._model, self._served, self._modes = model, served, modes
         self._settings, self._gate = settings, gate
         self._name, self._started = serve.get_replica_context().app_name, int(time.time())
-        listed = {
-            mode.name: {"keys": sorted(mode.trace_keys), "options": list(mode.parameters)}
-            for mode in modes.listed()
-        }
-        self.page = pages.render(
-            "volcano_ray.serve", ["chat"], "volcano-ray", listed, connects=True
-        )
+        self.page = chat_page()
 
     async def describe(self) -> Served:
         """Tells a batch job which model is served. It wakes no replica."""
@@ -77,10 +71,9 @@ class Api:
         about = {"object": "model", "created": self._started, "owned_by": "volcano-ray"}
         about["checkpoint"] = self._served.model.model
         if name:
-            return _json({"id": self._modes.named(name).name, **about})
-        return _json(
-            {"object": "list", "data": [{"id": m.name, **about} for m in self._modes.listed()]}
-        )
+            return _json(self._modes.described(self._modes.named(name)) | about)
+        listed = [self._modes.described(mode) | about for mode in self._modes.listed()]
+        return _json({"object": "list", "data": listed})
 
     async def chat(self, request: Request) -> Response:
         self._gate.admit(request)

@@ -1,5 +1,6 @@
 """The modes that a service offers. A request picks among them by name, and imports nothing."""
 
+import inspect
 import random
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -8,7 +9,9 @@ from typing import Any
 
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.method import Mode, check_modules_differ
+from volcano_ray.core.options import REQUIRED
 from volcano_ray.core.settings import ModelSettings
+from volcano_ray.core.trace import jsonable
 from volcano_ray.methods import BUILT_IN, CHECK, OPTIONS, default_mode, known_mode, load_mode
 from volcano_ray.methods.settings import Defaults, MethodSettings, parse_options
 from volcano_ray.serve.errors import ApiError, unsupported
@@ -51,8 +54,9 @@ class Modes:
 
     def serve(self, model: ModelSettings) -> None:
         """Lets a request name the checkpoint. It gets the last `mode`, or else the checkpoint's."""
+        self._defaults = Defaults.of(model)
         given = [name for each in self._options.values() for name in each]
-        default = self._default or default_mode(**vars(Defaults.of(model)), options=given)
+        default = self._default or default_mode(**vars(self._defaults), options=given)
         names = {str(model.model), PurePath(str(model.model)).name} - self._methods.keys()
         self._aliases = dict.fromkeys(names, default)
 
@@ -69,6 +73,32 @@ class Modes:
             and "alpha" in inner.trace_keys
         )
         return [known_mode(name, self._methods) for name in (*self._methods, *pairs)]
+
+    def described(self, mode: Mode) -> dict[str, Any]:
+        """What a mode does, and the fields that a request may set, with this server's defaults."""
+        given = self._settings(mode, {})
+        options = []
+        for name, each in mode.parameters.items():
+            if each.is_online:
+                # A text that was given at the start may be a secret.
+                is_text = each.kind is str and not each.choices
+                default = given.options.get(name, self._defaults.of_option(each))
+                option = {"name": name, "help": each.option.help, "choices": each.choices}
+                option["type"] = "list" if each.container else each.kind.__name__
+                options.append(
+                    option
+                    | {"default": None if is_text or default is REQUIRED else jsonable(default)}
+                )
+        docs = (
+            inspect.getdoc(each.function) or "" for each in mode.methods[: mode.name.count("+") + 1]
+        )
+        return {
+            "id": mode.name,
+            "description": " ".join(doc.partition("\n")[0] for doc in reversed(list(docs))),
+            "trace_keys": sorted(mode.trace_keys),
+            "options": options,
+            "defaults": {"max_tokens": given.max_new_tokens, "temperature": given.temperature},
+        }
 
     def named(self, name: str) -> Mode:
         try:

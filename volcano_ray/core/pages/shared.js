@@ -23,19 +23,35 @@ function fromBase64(text) {
 
 const pagePhotos = () => document.getElementById("photos").textContent.split("\n");
 
-function table(headings, rows) {
-  const line = (tag, cells) => el("tr", cells.map((cell) => el(tag, cell)));
-  return el(".card.scrolls", el("table", line("th", headings), rows.map((row) => line("td", row))));
-}
-
 const shaded = (text, share, title) =>
   el("span.token", text, { title, style: `background: rgb(var(--warm) / ${0.75 * share})` });
 
-const weighed = (tokens, alpha) =>
-  tokens.map((text, at) => shaded(at ? text : text.trimStart(), alpha[at], `alpha ${alpha[at].toFixed(2)}`));
+const colourKey = (low, high, style = "") => el("span.faint.colours", low, el("span.scale", { style }), high);
 
-const alphaLegend = () =>
-  el("span.faint", "alpha: history ", el("span.scale"), " image");
+// One stop for the keyboard, within which the arrows move. A touch or the pointer picks too.
+function pickable(tokens, label, pick, leave = () => {}) {
+  let current = -1;
+  function move(at) {
+    tokens[current]?.classList.remove("picked");
+    tokens[(current = Math.max(0, Math.min(at, tokens.length - 1)))]?.classList.add("picked");
+    if (tokens[current]) pick(current);
+  }
+  const onkeydown = (event) => {
+    const to = { ArrowLeft: current - 1, ArrowRight: current + 1, Home: 0, End: Infinity }[event.key];
+    if (to !== undefined) event.preventDefault(), move(to);
+  };
+  const end = () => (tokens[current]?.classList.remove("picked"), leave());
+  tokens.forEach((token, at) => (token.onpointerenter = token.onclick = () => move(at)));
+  const onpointerleave = (event) => event.pointerType === "mouse" && end();
+  return el("span.tokens", tokens, { tabIndex: 0, role: "group", ariaLabel: label, onkeydown, onpointerleave, onblur: end, onfocus: () => move(current) });
+}
+
+function weighed(texts, alpha) {
+  const shown = texts.map((text, at) => [at ? text : text.trimStart(), alpha[at]]).filter(([text]) => text);
+  const reading = el("output.faint"), tokens = shown.map(([text, weight]) => shaded(text, weight, `alpha ${weight.toFixed(2)}`));
+  const pick = (at) => (reading.value = `"${shown[at][0].trim()}": ${shown[at][1].toFixed(2)}`);
+  return [pickable(tokens, "Each token's weight. Use the arrow keys", pick), el(".reading", colourKey("history 0", "1 photo"), " ", reading)];
+}
 
 // Word by word, from the longest common subsequence.
 function diff(before, after) {
@@ -56,34 +72,36 @@ function diff(before, after) {
 }
 
 const DECISIONS = {
-  accepted: "takes the revision",
-  kept: "keeps the earlier answer",
-  unreadable: "names neither, so the earlier answer stays",
-  unchanged: "not needed: nothing changed",
-  empty: "not needed: the revision is empty",
+  accepted: "The revision is taken.",
+  kept: "The earlier answer stays.",
+  unreadable: "The model picked neither, so the earlier answer stays.",
+  unchanged: "The revision changed nothing.",
+  empty: "The revision is empty, so the earlier answer stays.",
 };
 
-const voteText = ({ log_odds, reply, choice, revision_is }) =>
-  typeof log_odds === "number"
-    ? ` (log-odds of ${log_odds.toFixed(1)} for the revision as ${revision_is})`
-    : ` (said "${reply ?? choice}"; the revision was ${revision_is})`;
+function voteText({ log_odds, choice, revision_is }) {
+  const shown = ` With the revision shown ${revision_is === "A" ? "first" : "second"}, the model`;
+  if (typeof log_odds === "number") return `${shown} gave it ${Math.round(100 / (1 + Math.exp(-log_odds)))}%.`;
+  return `${shown} picked ${!choice ? "neither" : choice === revision_is ? "it" : "the earlier answer"}.`;
+}
 
 const step = (name, ...content) => [el("dt", name), el("dd", ...content)];
 
-// Offsets count code points, which JavaScript's own do not.
-function marked(text, claims) {
+// Offsets count code points, which JavaScript's own do not. A threshold overrules the verdicts.
+function marked(text, claims, threshold) {
   const letters = [...text], parts = [];
   let at = 0;
   for (const { start, end, support, supported } of claims) {
-    const claim = el(supported ? "span.supported" : "mark", letters.slice(start, end).join(""), { title: `support ${support}` });
-    parts.push(letters.slice(at, start).join(""), claim);
+    const isKept = threshold === undefined ? supported : support >= threshold;
+    const claim = el(isKept ? "span.supported" : "mark", letters.slice(start, end).join(""));
+    parts.push(letters.slice(at, start).join(""), claim, el("sup", (Math.floor(100 * support + 1e-6) / 100).toFixed(2), { title: "support" }));
     at = end;
   }
   return [parts, letters.slice(at).join("")];
 }
 
 // A trace may be unfinished, and then there is no answer yet.
-function steps(trace, answer) {
+function steps(trace, answer, threshold) {
   const first = trace.alpha?.some(Boolean) ? weighed(trace.tokens, trace.alpha) : (trace.initial ?? answer);
   if (trace.initial === undefined) return [step("answer", el("span.final", first))];
   let best = trace.initial;
@@ -97,6 +115,7 @@ function steps(trace, answer) {
       decision && step(`decision${number}`, DECISIONS[decision], el("span.faint", cast)),
     ];
   });
-  const checked = trace.claims?.length > 0 && marked(trace.initial, trace.claims);
-  return [step("initial", checked || first), rounds, trace.unchecked && step("unchecked", trace.unchecked), answer !== undefined && step("answer", el("span.final", answer))];
+  const checked = trace.claims?.length > 0 && marked(trace.initial, trace.claims, threshold);
+  const added = trace.added?.length > 0 && step("added", trace.added.join(", "));
+  return [step(checked ? "checked" : "initial", checked || first), rounds, added, trace.unchecked && step("unchecked", trace.unchecked), answer !== undefined && step("answer", el("span.final", answer))];
 }

@@ -89,7 +89,10 @@ def evaluate(
             # A judge is not paid to grade what no figure needs.
             sets = answer_sets.by_round(outcomes, only_the_ends=bool(grader) and not ablations)
             sets = sets if not grader or outcomes is first else sets[-1:]
-            yield from _cases(task, samples, variant, [(each, verdicts(each)) for each in sets])
+            ends = [{unit.id: unit for unit in units(each)} for each in (*sets[:-1][:1], sets[-1])]
+            yield from _cases(
+                task, samples, variant, [(each, verdicts(each)) for each in sets], ends
+            )
 
     first = next(iter(variants.values()))
     final = units(answer_sets.texts(first))
@@ -117,14 +120,23 @@ def evaluate(
 
 
 def _cases(
-    task: Task, samples: Sequence[Sample], variant: str, rounds: list[tuple[Answers, Verdicts]]
+    task: Task,
+    samples: Sequence[Sample],
+    variant: str,
+    rounds: list[tuple[Answers, Verdicts]],
+    ends: list[dict[str, Unit]],
 ) -> Iterator[dict[str, Any]]:
-    verdicts = rounds[-1][1]
+    """`ends` has the units of the initial answers, if any, and of the final ones."""
+    verdicts, owners = rounds[-1][1], {str(s.id): task.unit_of(s) for s in samples}
     for units in zip(*(task.units_by_answer(samples, *each) for each in rounds), strict=True):
         last, right = units[-1], [unit.right for unit in units]
         replies = verdicts[last.id].replies if last.id in verdicts else ()
         case = {"id": last.id, "variant": variant, "groups": last.groups, "right": right}
-        yield case | {"reason": replies[-1] if replies else None}
+        case |= {"reason": replies[-1] if replies else None, "headline": last.headline}
+        case["unreadable"] = bool(last.counts.get("unreadable"))
+        if (owner := owners.get(last.id)) in ends[-1]:
+            case |= {"unit": owner, "unit_right": [each[owner].right for each in ends]}
+        yield case
 
 
 def paired(

@@ -36,6 +36,15 @@ class Unit(NamedTuple):
         )
 
 
+def turn(before: bool | None, after: bool | None) -> str | None:
+    """What became of a unit, from its baseline to its final answer. None if it has no score."""
+    if after is None:
+        return None
+    if before is None or before == after:
+        return "right" if after else "wrong"
+    return "fixed" if after else "broken"
+
+
 def ratio(part: Any, whole: Any, empty: float = np.nan) -> Any:
     return np.where(np.asarray(whole) > 0, part / np.maximum(whole, 1e-300), empty)
 
@@ -87,11 +96,11 @@ def difference(
             "interval": _of_change(change, drawn, _known(changes), name in shares),
             "p_value": float(as_large.sum() + 1) / (_DRAWS + 1),
         }
-    turns = [(a.right, b.right) for a, b in zip(before, after, strict=True)]
+    turns = [turn(a.right, b.right) for a, b in zip(before, after, strict=True)]
     return {
         "metrics": compared,
-        "fixed": turns.count((False, True)),
-        "broken": turns.count((True, False)),
+        "fixed": turns.count("fixed"),
+        "broken": turns.count("broken"),
     }
 
 

@@ -120,6 +120,10 @@ class Task(ABC):
         """As `units`, but one for each answer, also where a unit is of several."""
         return self.units(samples, answers, verdicts)
 
+    def unit_of(self, sample: Sample) -> str:
+        """The id of the unit that this sample's answer counts in."""
+        return str(sample.id)
+
     def answer_rows(self, location: str) -> list[Row]:
         known = *_IN_ANSWER_FILES, *self.answer_columns
         named = self.sources.prediction_column

@@ -151,6 +151,9 @@ alone, or with Z if the answer means none of them."""
                 row["g_index"], row["image"], row["question"], groups, right, counts, by_script
             )
 
+    def unit_of(self, sample: Sample) -> str:
+        return sample.columns["g_index"]
+
     def units_by_answer(
         self, samples: Sequence[Sample], answers: Answers, verdicts: Verdicts
     ) -> Iterator[Unit]:

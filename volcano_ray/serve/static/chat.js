@@ -1,153 +1,130 @@
-const MODES = await pageData(); // by name: the keys of its trace, and its options
-const LONGEST_SIDE = 2048;
-let photo = null, turns = [], running = null;
+// The page: a photo, a conversation about it, and the modes' answers side by side.
+const examples = await pageData(), examplePhotos = pagePhotos();
+let photo = null, settings = null, turns = [];
 
-const number = (value, min, max, step) => el("input", { type: "number", value, min, max, step });
-const modes = Object.keys(MODES).map((mode, at) => el("input", { type: "checkbox", value: mode, checked: at < 3 }));
-const beta = number(2, 0, 1000, "any"), tokens = number(96, 1, 4096, 1);
-const key = el("input", { type: "password", autocomplete: "off", onchange: introduce });
-const keyField = el("label.card", { hidden: true }, "API key ", key);
-const file = el("input", { type: "file", accept: "image/*", onchange: () => take(file.files[0]) });
-const preview = el("span.faint", "Drop a photo here, paste one, or click");
-const drop = el("label.card.drop", file, preview);
-const question = el("input", { placeholder: "Ask about the photo", ariaLabel: "Question", required: true });
-const send = el("button.main", "Ask");
-const stop = el("button", "Stop", { type: "button", hidden: true, onclick: () => running?.abort() });
-const checkpoint = el("p.faint"), problem = el("p.error", { role: "alert" }), log = el("");
+const drop = photoBox(takePhoto), log = el(""), panel = el(""), checkpoint = el("p.faint");
+const problem = el(".note", { role: "alert" });
+const question = el("input", { placeholder: "A question, or a text to check", ariaLabel: "Question" });
+const ask = el("button.main", "Ask");
+const check = el("button", "Check text", { type: "button", onclick: () => submit(checkText) });
+const stop = el("button", "Stop", { type: "button", disabled: true, onclick: () => (stopAll(), question.focus()) });
+const welcome = el("section",
+  examples.length > 0 && [el("h2", "Try an example"), el(".columns.examples", examples.map((example, at) =>
+    el("button.card", { onclick: () => play(example, examplePhotos[at]) }, el("img", { src: examplePhotos[at], alt: "" }), el("b", example.title), el("span.faint", example.about))))],
+  el("p", "With your own photo, ask a question, or type a caption and press Check text. ",
+    "To watch a mistake snowball, edit an answer into a false one, then ask about it."));
 
 document.body.append(
   el("h1", "volcano-ray"),
+  el("p", "A vision-language model can describe what is not in a photo, and then believe its own words. Here you can compare the cures, side by side."),
   checkpoint,
   el(".chat",
-    el("aside", drop, keyField,
-      el(".card", el("h3", "Side by side"), modes.map((box) => el("label", box, ` ${box.value}`)),
-        el("p", el("label", beta, " RVD's beta")), el("p", el("label", tokens, " tokens a stage")), alphaLegend()),
-      el("button", "New conversation", { onclick: reset })),
-    el("main", log, el("form", { onsubmit: ask }, question, send, stop), problem,
-      el("p.faint", "To watch a mistake snowball, edit an answer into a false one, then ask about it."))),
+    el(".photo", drop, keyField, el("button", "New conversation", { onclick: () => (reset(), (question.value = ""), question.focus()) })),
+    el("main", welcome, log),
+    el("form", { onsubmit: (event) => (event.preventDefault(), submit(askModes)) }, problem, question, ask, check, stop),
+    el("aside", panel)),
 );
-document.ondragover = (event) => (event.preventDefault(), drop.classList.add("over"));
-document.ondragleave = () => drop.classList.remove("over");
-document.ondrop = (event) => (event.preventDefault(), document.ondragleave(), take(event.dataTransfer.files[0]));
-document.onpaste = (event) => take(event.clipboardData.files[0]);
-introduce();
+activity.addEventListener("change", () => {
+  stop.disabled = !underWay.size;
+  ask.ariaDisabled = check.ariaDisabled = underWay.size > 0;
+});
+apiKey.onchange = connect;
+await connect();
 
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${key.value.trim()}` };
-  const reply = await fetch(path, { ...options, headers });
-  if (reply.status === 401) keyField.hidden = false;
-  if (!reply.ok) throw new Error((await reply.json().catch(() => null))?.error?.message ?? `HTTP ${reply.status}`);
-  return reply;
+function complain(text, retry) {
+  problem.replaceChildren(...(text ? [el("p.error", text), retry ? el("button", "Try again", { type: "button", onclick: retry }) : ""] : []));
 }
 
-async function introduce() {
-  checkpoint.textContent = await call("v1/models")
-    .then(async (reply) => (await reply.json()).data[0].checkpoint)
-    .catch((error) => error.message);
-}
-
-// A large photo is scaled here, so that it stays under the server's limits.
-async function take(chosen) {
-  if (!chosen) return;
-  const bitmap = await createImageBitmap(chosen).catch(() => null);
-  problem.textContent = bitmap ? "" : `${chosen.name} is not an image that this browser can read.`;
-  if (!bitmap) return;
-  const scale = LONGEST_SIDE / Math.max(bitmap.width, bitmap.height);
-  if (scale < 1) {
-    const canvas = el("canvas", { width: Math.ceil(bitmap.width * scale), height: Math.ceil(bitmap.height * scale) });
-    canvas.getContext("2d").drawImage(bitmap, 0, 0, canvas.width, canvas.height);
-    photo = canvas.toDataURL();
-  } else {
-    photo = await new Promise((done) =>
-      Object.assign(new FileReader(), { onload: (event) => done(event.target.result) }).readAsDataURL(chosen));
+async function connect() {
+  try {
+    const { data } = await (await call("v1/models")).json();
+    checkpoint.textContent = `Model: ${data[0].checkpoint}`;
+    panel.replaceChildren((settings ??= settingsOf(data)).view);
+    complain();
+  } catch (error) {
+    complain(error.message, connect);
   }
-  preview.replaceChildren(el("img", { src: photo, alt: "The photo" }));
-  reset();
-  question.focus();
+}
+
+function stopAll() {
+  for (const each of underWay) each.abort();
 }
 
 function reset() {
-  running?.abort();
+  stopAll();
   turns = [];
   log.replaceChildren();
+  welcome.hidden = false;
+  complain();
 }
 
-async function ask(event) {
-  event.preventDefault();
-  const chosen = modes.filter((box) => box.checked).map((box) => box.value), text = question.value.trim();
-  problem.textContent = chosen.length ? "" : "Choose at least one mode.";
-  if (running || !text || !chosen.length) return;
-  const messages = turns.flatMap((turn) => [
-    { role: "user", content: turn.text },
-    { role: "assistant", content: turn.kept.value },
-  ]);
-  messages.push({ role: "user", content: text });
-  if (photo) messages[0].content = [{ type: "image_url", image_url: { url: photo } }, { type: "text", text: messages[0].content }];
+async function takePhoto(file) {
+  try {
+    const url = await asDataUrl(file);
+    if (log.children.length > 0 && !confirm("Start a new conversation with this photo? The present one will be cleared.")) return;
+    reset();
+    drop.show((photo = url));
+    question.focus();
+  } catch (error) {
+    complain(error.message);
+  }
+}
 
+function play({ history, modes, question: asked, text, tokens }, url) {
+  if (!settings) return connect();
+  reset();
+  drop.show((photo = url));
+  question.focus({ preventScroll: true });
+  if (text) return checkText(text);
+  if (history) addTurn(history[0], []).remember(history[1], true);
+  for (const { id, box } of settings.modes) box.checked = modes.includes(id);
+  askModes(asked, tokens && { max_tokens: tokens });
+}
+
+function submit(send) {
+  const text = question.value.trim();
+  if (!settings) return connect();
+  if (underWay.size) return complain("Wait for the answers, or press Stop.");
+  if (!photo) return complain("There is no photo yet. Add one, or try an example.");
+  if (!text) return complain("Type a question or a text first.");
+  if (send === askModes && !settings.chosen().length) return complain("Choose at least one mode.");
+  complain();
+  question.value = "";
+  send(text);
+}
+
+function addView(heading, ...content) {
+  const view = el(".turn", el("h2.text", heading), content);
+  welcome.hidden = true;
+  log.append(view);
+  view.scrollIntoView({ block: "nearest" });
+}
+
+// A turn joins the history once it has an answer. The first mode's is the one that is remembered.
+function addTurn(text, cards) {
   const kept = el("textarea", { rows: 1, oninput: () => kept.classList.add("edited") });
   const memory = el("label.faint", { hidden: true }, "The answer that every mode will remember. You can edit it.", kept);
-  const cards = chosen.map(() => el("section.card"));
-  const view = el(".turn", el("h2.text", text), el(".columns", cards), memory);
-  log.append(view);
-  question.value = "";
-  [running, send.disabled, stop.hidden] = [new AbortController(), true, false];
-  const answers = await Promise.all(chosen.map((mode, at) => stream(mode, messages, cards[at], running.signal)));
-  [running, send.disabled, stop.hidden] = [null, false, true];
-  const answer = answers.find((each) => each !== undefined);
-  if (answer === undefined) question.value ||= text;
-  else if (view.isConnected) {
-    [kept.value, memory.hidden] = [answer, false];
-    turns.push({ text, kept });
-  }
+  addView(text, el(".columns", cards), memory);
+  turns.push({ text, kept, memory });
+  return {
+    remember(answer, isMadeUp = false) {
+      if (kept.classList.contains("edited")) return;
+      [kept.value, memory.hidden] = [answer, false];
+      kept.classList.toggle("edited", isMadeUp);
+    },
+  };
 }
 
-async function stream(mode, messages, card, signal) {
-  const began = performance.now(), status = el("span.faint", "waiting"), list = el("dl.steps");
-  card.append(el("h3", mode, status), list);
-  const request = { model: mode, messages, stream: true, max_tokens: +tokens.value };
-  const { keys, options } = MODES[mode];
-  if (options.includes("beta")) request.beta = +beta.value;
-  const trace = { tokens: [], alpha: [], ...(keys.includes("initial") && { initial: "" }), ...(keys.includes("rounds") && { rounds: [] }) };
-  let answer = "";
-  try {
-    const reply = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal });
-    for await (const chunk of events(reply)) {
-      if (chunk.error) throw new Error(chunk.error.message);
-      answer += chunk.choices[0].delta.content ?? "";
-      if (chunk.progress) extend(trace, chunk.progress);
-      status.textContent = chunk.trace ? `${((performance.now() - began) / 1000).toFixed(1)} s` : (chunk.progress?.stage ?? "answer");
-      const shown = chunk.trace
-        ? steps(Object.fromEntries(keys.map((key) => [key, chunk.trace[key]])), answer)
-        : steps(trace, "initial" in trace ? undefined : answer || trace.tokens.join(""));
-      list.replaceChildren(...el("", shown).childNodes);
-      if (chunk.trace) return answer;
-    }
-    throw new Error("The connection closed before the answer ended.");
-  } catch (error) {
-    status.textContent = signal.aborted ? "stopped" : "failed";
-    if (!signal.aborted) card.append(el("p.error", error.message));
-  }
+function askModes(text, more) {
+  const earlier = turns.filter(({ memory }) => !memory.hidden);
+  const messages = [...earlier.flatMap(({ text, kept }) => [{ role: "user", content: text }, { role: "assistant", content: kept.value }]), { role: "user", content: text }];
+  messages[0].content = [{ type: "image_url", image_url: { url: photo } }, { type: "text", text: messages[0].content }];
+  const answers = [];
+  const onAnswer = (at) => (answer) => ((answers[at] = answer), turn.remember(answers.find((each) => each !== undefined)));
+  const turn = addTurn(text, settings.chosen().map((mode, at) => answerCard(mode.id, asking(mode, messages, more), onAnswer(at))));
 }
 
-function extend(trace, { stage, round, tokens = [], alpha = [], decision }) {
-  const text = tokens.join(""), longer = (before = "") => (before + text).trimStart();
-  if (stage === "answer") {
-    trace.tokens.push(...tokens);
-    trace.alpha.push(...alpha);
-    if ("initial" in trace) trace.initial = longer(trace.initial);
-  }
-  if (!trace.rounds || !round) return;
-  const current = (trace.rounds[round - 1] ??= {});
-  if (stage === "critique") current.feedback = longer(current.feedback);
-  if (stage === "revise") current.revision = longer(current.revision);
-  if (decision) current.decision = decision;
-}
-
-async function* events(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
-    const lines = (rest + read.value).split("\n\n");
-    rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
-  }
+function checkText(text) {
+  addView("Your text, checked", answerCard("check", checking(photo, text)),
+    el("p.faint", "Beside each object is the model's support for it, from 0 to 1. Those in red are removed."));
 }

@@ -1,0 +1,51 @@
+"""The chat page, with its examples on the built-in photos."""
+
+from typing import Any
+
+from volcano_ray.core import pages
+from volcano_ray.core.chat import Image
+from volcano_ray.core.errors import InputError
+from volcano_ray.core.images import decode
+from volcano_ray.core.phrases import SHORT_ANSWER, is_there
+from volcano_ray.data import built_in
+from volcano_ray.eval import demo
+
+_SCRIPTS = ["requests", "photo", "settings", "answers", "chat"]
+_EXAMPLES: list[dict[str, Any]] = [
+    {
+        "title": "Catch a false claim",
+        "about": "The model describes a photo, and verify has it check each object that it named.",
+        "photo": demo.PHOTO,
+        "question": demo.QUESTION,
+        "modes": ["direct", "verify"],
+        "tokens": demo.MAX_NEW_TOKENS,
+    },
+    {
+        "title": "Undo a snowball",
+        "about": "Its first answer is made false. Does it then believe that, or the photo?",
+        "photo": "cat",
+        "history": [turn["content"] for turn in built_in.false_history("dog", is_there=False)],
+        "question": f"{is_there('dog')}\n{SHORT_ANSWER}",
+        "modes": ["direct", "anchor"],
+    },
+    {
+        "title": "Check a caption",
+        "about": "Anyone's text can be held against a photo. This one has an object too many.",
+        "photo": "coffee",
+        "text": "A cup of coffee sits on a saucer, with a spoon and a laptop.",
+    },
+]
+
+
+def chat_page() -> str:
+    """It is served with no key, so it says nothing of the model or its settings."""
+    try:
+        photos = [
+            pages.data_url(decode(Image(built_in.photo(e["photo"]))), 768, 90) for e in _EXAMPLES
+        ]
+    except InputError:  # they come with the demo extra
+        photos = []
+    examples = _EXAMPLES[: len(photos)]
+    return pages.render(
+        "volcano_ray.serve", _SCRIPTS, "volcano-ray", examples, photos, connects=True
+    )
