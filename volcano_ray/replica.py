@@ -129,7 +129,7 @@ def _local_generator(settings: ModelSettings) -> Generator:
         return load_transformers(settings)
     from volcano_ray.engine.loading import load_engine
 
-    return load_engine(settings)[0]
+    return load_engine(settings)
 
 
 def load_long_lived(settings: ModelSettings) -> Replica:

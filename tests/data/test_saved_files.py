@@ -64,11 +64,15 @@ def test_llama_factory_s_records_are_asked_and_trained_on(tmp_path):
     path = dump(tmp_path / "a.json", records)
     assert asked(path) == wanted
     alpaca = {"instruction": "<image>What", "input": "is it?", "output": "A room.", "images": ["a"]}
+    alpaca["history"] = [["Hi", "Hello"]]
+    turns = [{"from": "human", "value": "<image>\nWhy?"}, {"from": "gpt", "value": "So."}]
+    dump(path, [alpaca, {"image": "b", "conversations": turns}])
+    assert asked(path) == [("0", "a", "What\nis it?"), ("1", "b", "Why?")]
     dump(path, [*records, alpaca])
     assert [(s.images, [m.text for m in s.messages]) for s in read_conversations(str(path))] == [
         ((PHOTOS[0],), ["What is in the photo?", "A room."]),
         ((PHOTOS[1],), ["Is there a cat?", "No.", "A dog?", "A room."]),
-        (("a",), ["What\nis it?", "A room."]),
+        (("a",), ["Hi", "Hello", "What\nis it?", "A room."]),
     ]
 
 
@@ -82,13 +86,17 @@ def test_llama_factory_s_records_are_asked_and_trained_on(tmp_path):
         ("gbk", "这里有狗吗"),
         ("shift_jis", "犬はいますか"),
         ("utf-8", "£5?"),
+        ("utf-8-sig", "Why?"),
     ],
 )
 @pytest.mark.parametrize("before", [0, 20_000])
 def test_a_lone_accent_is_read_wherever_it_is(tmp_path, encoding, question, before):
     text = "image,question\r\n" + "a.jpg,Is there a dog?\r\n" * before + f"b.jpg,{question}\r\n"
     (tmp_path / "a.csv").write_bytes(text.encode(encoding))
-    assert list(read_rows(str(tmp_path / "a.csv"), ()))[-1].cells["question"] == question
+    assert list(read_rows(str(tmp_path / "a.csv"), ()))[-1].cells == {
+        "image": "b.jpg",
+        "question": question,
+    }
 
 
 def test_a_stray_byte_in_utf_8_is_refused_with_its_line(tmp_path):

@@ -53,6 +53,16 @@ def test_penalties_are_transformers_and_openai_s(llava, llava_oracle):
         assert (logits + 0.4 * counts + 2 * (counts > 0)).argmax() == counted[step]
 
 
+def test_the_repetition_penalty_is_as_strong_under_a_blend_of_log_probabilities(llava):
+    def said(**settings):
+        return llava.ask(photo(1), "Describe the image.", max_new_tokens=16, **settings).text
+
+    penalised = said(mode="direct", repetition_penalty=0.3)
+    assert (
+        said(mode="m3id", forgetting=0, repetition_penalty=0.3) == penalised != said(mode="direct")
+    )
+
+
 def test_top_k_comes_before_top_p(llava, llava_oracle):
     limits = [(3, 1.0), (6, 0.5), (0, 1.0)]
     samplings = [

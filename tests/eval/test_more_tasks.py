@@ -39,6 +39,9 @@ def test_mme_s_rule_finds_no_in_not_sure_and_ours_does_not(tmp_path):
     (tmp_path / "existence.txt").write_text("\n".join(lines).replace("Not sure", "I see no cat"))
     found = command("score", "mme", "--answers", tmp_path)
     assert (found["metrics"]["score"], found["official"]["score"]) == (200, 0)
+    (tmp_path / "existence.txt").write_text(lines[0])
+    with pytest.raises(InputError, match="has 1 questions"):
+        command("score", "mme", "--answers", tmp_path)
 
 
 @pytest.mark.parametrize("has_data", [True, False])
@@ -116,6 +119,13 @@ def test_repope_s_labels_replace_pope_s_and_its_removed_questions_are_no_error(t
     assert (found["samples"], found["unmatched"], found["status"]) == (8185, 815, 0)
     relabelled = score("pope", shared("pope"), answers, "--labels", shared("repope"))
     assert relabelled["groups"] == found["groups"]
+    one = shared("repope/coco_repope_random.json.gz")
+    own_form = [{"question": r["text"], "answer": r["answer"]} for r in rows[:3000]]
+    for alone in (
+        score("pope", shared("pope"), answers, "--labels", one),
+        score("pope", one, dump(tmp_path / "b.json", own_form)),
+    ):
+        assert alone["groups"] == {"random": found["groups"]["random"]}
     llava = shared("pope/llava_pope_test.jsonl"), shared("pope/answers_llava-v1.5-13b.jsonl")
     assert score("pope", *llava, "--labels", shared("repope"))["status"] == 0
 

@@ -27,6 +27,18 @@ KINDS = [
     ({"question": "Which? A) cat B) dog", "answer": "B"}, "A dog.", "A) cat"),
     ({"question": "What is it?", "answer": "a sofa|couch"}, "Two couches.", "Not a sofa, a bed."),
     ({"question": "Who?", "answer": ["man", "boy"]}, "The boy.", "A woman."),
+    ({"question": "Weight?", "answer": "2 kg"}, "It is 2kg.", "1.2 kg"),
+    ({"question": "Weight?", "answer": "2 kg"}, "2", "2 g"),
+    ({"question": "Price?", "answer": "$4.50"}, "$4.5", "$14.50"),
+    ({"question": "Share?", "answer": 0.25}, "25%", "12.25%"),
+    ({"question": "Language?", "answer": "C++"}, "It is C++.", "It is C#."),
+    ({"question": "When?", "answer": "2024-03-05 00:00:00"}, "On 2024-03-05.", "2024-03-06"),
+    ({"question": "Which? (a)cat (b)dog", "answer": "a"}, "It is a cat.", "It is a dog."),
+    ({"question": "Which?", "answer": "A", "option_a": "cat", "option_b": "dog"}, "Cat", "A dog"),
+    ({"question": "Which letter?", "answer": "A"}, "A.", "It is a B."),
+    ({"question": "Can you count the dogs?", "answer": 1}, "1", "Yes, there are three dogs."),
+    ({"question": "In this photo, is there a dog?", "answer": 1}, "Yes", "No"),
+    ({"question": "What?", "answer": "['knife', 'child']"}, "Some knives.", "A fork."),
     ({"question": "这是什么", "answer": "狗"}, "这是一只狗。", "这是一只猫。"),
 ]
 
@@ -77,6 +89,37 @@ def test_a_number_is_read_only_where_one_is_meant(reply, number):
     assert read_number(reply, "How many of the 7 animals are dogs?") == wanted
 
 
+@pytest.mark.parametrize(
+    ("reply", "number"),
+    [
+        ("I see one shelf with four bottles.", 4),
+        ("There are two shelves. They hold four bottles.", 4),
+        ("There is not a single bottle.", 0),
+        ("There are four bottles, no cans.", 4),
+        ("There are 4 half-empty bottles.", 4),
+        ("There are five bottles: two red bottles and three green ones.", 5),
+        ("There are 2 or 3 bottles.", None),
+        ("There is no clear view of the shelf.", None),
+    ],
+)
+def test_the_number_beside_the_thing_that_is_counted_comes_first(reply, number):
+    assert read_number(reply, "How many bottles are there?") == number
+
+
+def test_an_answer_file_s_ids_and_labels_are_not_taken_on_trust(tmp_path):
+    (data := tmp_path / "a.csv").write_text(
+        "image,question,answer\na.png,Red? ,yes\nb.png,Red?,no\n", "utf-8-sig"
+    )
+    (said := tmp_path / "b.csv").write_text(
+        "id,image,question,answer\n1.0,a.png,Red?,Yes\n2,b.png,Red? ,No"
+    )
+    assert score("qa", data, said)["metrics"] == {"accuracy": 1}
+    said.write_text("image,question,answer,mine\na.png,Red?,yes,no\nb.png,Red?,no,yes\n")
+    with pytest.raises(InputError, match="the data's own answers"):
+        score("qa", data, said)
+    assert score("qa", data, said, "--prediction-column", "mine")["metrics"] == {"accuracy": 0}
+
+
 def test_options_are_shown_to_the_model_and_the_answer_is_not(tmp_path):
     data = data_of(tmp_path, [KINDS[5][0]])
     (sample,) = Qa(Sources(data=str(data))).read(with_images=True).samples
@@ -106,7 +149,7 @@ def test_column_flags_and_refusals(tmp_path):
     for more, cause in [
         ([], "only sku, foto, ask, truth, said"),
         (flags[:6], "no `answer`. Its columns are .*truth, said. .*--answer-column"),
-        (flags, "the data itself"),
+        (flags, "the data's own answers"),
         (
             [*flags, "--prediction-column", "x"],
             "no `x` for --prediction-column. Its columns are sku",

@@ -207,3 +207,17 @@ def test_the_real_rotary_sections(qwen, family_folder):
     expected = torch.stack(theirs(text)(torch.zeros(1), positions.T[:, None]), -1)[0, :, :64]
     got = Rotary(family.decoder_shape(1), torch.device("cpu"))(positions)
     torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [{"dtype": "bfloat16"}, {"dtype": "float32", "quantize": "int8"}])
+def test_the_inexact_forms_stay_near_float32(name, family_folder, replica, form):
+    request = Request(
+        (CHATS["one"],), Sampling(max_new_tokens=1), continuations=("Yes", "No", "A dog")
+    )
+    exact, near = (
+        asyncio.run(each.generator.generate(request)).scores
+        for each in (replica, Replica(family_folder(name), device="cpu", **form))
+    )
+    assert near == pytest.approx(exact, rel=0.03)
+    assert near != exact

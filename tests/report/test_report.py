@@ -78,7 +78,7 @@ def test_scores_plots_and_filters(data, tmp_path, screen):
         assert is_in_view(page.locator(".finding"))
         assert page.inner_text(".finding").startswith(
             "No clear difference: against its initial answers, volcano took accuracy from 33.3 to "
-            "50.0 (+16.7 points; too few photos for an interval). It fixed 2 and broke 1 of 6 "
+            "50.0 (+16.7 points; no interval, as too few photos differ). It fixed 2 and broke 1 "
         )
         scores = table(page, "Scores")
         assert [scores[f"{n} answers"]["accuracy"] for n in ("initial", "final")] == [
@@ -107,6 +107,7 @@ def test_scores_plots_and_filters(data, tmp_path, screen):
         assert ids(page) == ["random-2", "random-4", "random-6"]
         page.get_by_label("Search").fill("NEEDLE thing")
         assert ids(page) == ["random-4"]
+        page.wait_for_url("**NEEDLE+thing")
         page.reload()
         page.wait_for_selector(".case")
         assert (ids(page), page.get_by_label("Search").input_value()) == (
@@ -122,7 +123,7 @@ def test_tables_and_plots_are_saved_with_text_as_text(data, tmp_path):
     runs = [saved_run(tmp_path / name, "pope", data, TRACES) for name in ("=a_1", "50% & <b>")]
     with opened(report_of(*runs)) as page:
         rows = list(csv.reader(saved(page, "Answers as CSV").splitlines()))
-        assert [row[:2] for row in rows] == [["", "answers"], ["'=a_1", "6"], ["50% & <b>", "6"]]
+        assert [row[:2] for row in rows] == [["", "questions"], ["'=a_1", "6"], ["50% & <b>", "6"]]
         latex = saved(page, "Answers as LaTeX")
         assert "=a\\_1 & 6" in latex
         assert "50\\% \\& \\textless{}b\\textgreater{} & 6" in latex

@@ -133,7 +133,7 @@ def _show_counts(summary: Mapping[str, Any]) -> None:
     sets = {"final answers": summary, "initial answers": summary.get("initial", {})}
     for name, each in (sets | summary.get("variants", {})).items():
         if each.get("unscored"):
-            output.print(f"{name}: the judge gave no grade for {each['unscored']:,}, left out.")
+            output.print(f"{name}: no judge's grade for {each['unscored']:,}, left out.")
         if each.get("cut"):
             output.print(f"{name}: {each['cut']:,} {_CUT}.")
     if summary.get("unmatched"):

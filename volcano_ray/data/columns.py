@@ -161,16 +161,6 @@ class TextColumnNames(ColumnNames):
         return super()._option("text" if usual == "question" else usual)
 
 
-def with_last_reply_apart(cells: dict[str, Any]) -> dict[str, Any]:
-    """A record of LLaMA-Factory's ends with the reply to learn, which becomes its `answer`."""
-    match cells.get("messages"):
-        case [*asked, {"role": "assistant", "content": str(reply)}] if (
-            "images" in cells and "answer" not in cells
-        ):
-            return cells | {"messages": asked, "answer": reply}
-    return cells
-
-
 def used_columns(names: Collection[str]) -> set[str]:
     """The columns that make up a sample. LLaMA-Factory's `images` stands for `image`."""
     return {*COLUMNS, *(() if "image" in names else ("images",))}

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 from volcano_ray.core import storage
@@ -38,6 +40,25 @@ def read_conversations(location: str, image_column: str | None = None) -> Iterat
             yield Sample(id, columns={"place": place}, error=str(error))
 
 
+def as_question(cells: dict[str, Any]) -> dict[str, Any]:
+    """A record to train on as a row to ask: its last reply becomes its `answer`."""
+    is_record = (
+        "images" in cells if "messages" in cells else cells.keys() & {"conversations", "output"}
+    )
+    if not is_record or cells.keys() & {"question", "answer"}:
+        return cells
+    with suppress(InputError):  # the row's own reader names what is wrong
+        turns, system = _messages(cells | {"image": None, "images": None})
+        if len(turns) > 1 and turns[-1].role == "assistant":
+            asked = [{"role": "system", "content": system}] if system else []
+            asked += ({"role": turn.role, "content": turn.text} for turn in turns[:-1])
+            used = {*_TURNS, "instruction", "input", "output", "history", "system", "image"}
+            own = {name: cell for name, cell in cells.items() if name not in used}
+            images = cells.get("image") or cells.get("images")
+            return own | {"messages": asked, "images": images, "answer": turns[-1].text}
+    return cells
+
+
 def image_root(location: str, images: str | None) -> str:
     return storage.absolute(images) if images else os.path.dirname(storage.absolute(location))
 
@@ -68,7 +89,10 @@ def _messages(cells: dict[str, Any]) -> tuple[tuple[Turn, ...], str | None]:
 def _turns(cells: dict[str, Any]) -> list[Any]:
     if not cells.keys() & _TURNS and "instruction" in cells:  # Alpaca's form
         asked = "\n".join(str(cells[name]) for name in ("instruction", "input") if cells.get(name))
-        return [{"from": "human", "value": asked}, {"from": "gpt", "value": cells.get("output")}]
+        history = cells.get("history") if isinstance(cells.get("history"), list) else []
+        pairs = [*(history or ()), [asked, cells.get("output")]]
+        texts = (text for pair in pairs for text in (pair if isinstance(pair, list) else [None]))
+        return [{"from": who, "value": text} for who, text in zip(cycle(("human", "gpt")), texts)]
     if not isinstance(turns := cells.get("conversations", cells.get("messages")), list):
         raise InputError("`conversations` must be a list")
     return turns

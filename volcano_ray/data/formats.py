@@ -150,7 +150,7 @@ def _encoding(location: str) -> str:
         block += stream.readline(_BLOCK)  # so that its first accent is whole
     sample = b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
     if sample.decode(errors="replace").count("\ufffd") * 4 <= sum(byte > 127 for byte in sample):
-        return "utf-8"  # perhaps with a stray byte, for which all of it would be misread
+        return "utf-8-sig"  # perhaps with a stray byte, for which all of it would be misread
     import chardet
 
     era = chardet.EncodingEra.MODERN_WEB

@@ -16,8 +16,8 @@ from volcano_ray.data.columns import (
     ColumnNames,
     TextColumnNames,
     used_columns,
-    with_last_reply_apart,
 )
+from volcano_ray.data.conversations import as_question
 from volcano_ray.data.embedded import name_of, set_aside
 from volcano_ray.data.files import InputFile, find_files
 from volcano_ray.data.formats import Mark, Row, TableFile
@@ -154,9 +154,11 @@ class _ChunkBuilder:
 
     def add(self, position: Position, row: Row) -> None:
         chunk, (place, cells) = self.chunk, row
+        if self._question is None and not self._names.question:
+            cells = as_question(cells)
         self.columns.setdefault(position.file, {}).update(cells)
         names = self._names.suiting(cells) if self._question is None else self._names
-        cells = with_last_reply_apart(names.usual(cells))
+        cells = names.usual(cells)
         if self._question is not None and not cells.get("question") and not cells.get("messages"):
             cells["question"] = self._question
         id = cells.get("id")

@@ -24,13 +24,10 @@ from volcano_ray.models.loading.weights import Weights
 from volcano_ray.models.shape import DecoderShape
 
 
-def load_engine(settings: ModelSettings) -> tuple[Engine[Family, EngineCore], ModelSettings]:
-    """Loads a model. Also gives the settings with every automatic choice filled in."""
-    settings = hardware.settled(settings)
+def load_engine(settings: ModelSettings) -> Engine[Family, EngineCore]:
+    """`settings` must be pinned, and name its device and dtype."""
     checkpoint = open_checkpoint(settings)
-    return build_engine(
-        family_of(checkpoint, settings), checkpoint.read_weights, settings
-    ), settings
+    return build_engine(family_of(checkpoint, settings), checkpoint.read_weights, settings)
 
 
 def build_engine(

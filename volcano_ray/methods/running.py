@@ -85,6 +85,7 @@ async def _formatted(
 ) -> Answer[Any]:
     """A method that reads its own drafts needs them as prose, so its answer is reshaped last."""
     calls.schema = settings.json_schema
+    chat = chat.without_history()  # whose false claims the method may just have undone
     turns = (*chat.turns, Turn("assistant", found.text), Turn("user", _AS_JSON))
     request = Request((replace(chat, turns=turns),), settings.sampling, stage="format")
     return Answer((await calls.generate(request)).text, found.trace | {"unformatted": found.text})

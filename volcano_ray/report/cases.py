@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +34,7 @@ class Column:
     claims: list[int] = field(default_factory=lambda: [0] * (SUPPORT_STEPS + 1))
     texts: list[int] = field(default_factory=lambda: [0] * (SUPPORT_STEPS + 1))
     marks: dict[Key, Row] = field(default_factory=dict)  # of each unit that is scored
+    flags: dict[Key, set[str]] = field(default_factory=lambda: defaultdict(set))  # the same
 
     @property
     def scores(self) -> Row:
@@ -49,8 +50,9 @@ class Column:
             "cut": trace.get("truncated") and was_cut(row["answer"], trace),
         }
         flags = [name for name, is_so in amiss.items() if is_so]
-        for name in ("rows", *flags):
-            self.counts[name] += 1
+        self.counts["rows"] += 1
+        if not mark:
+            self.counts.update(["questions", *flags])
         for name, amount in trace.get("usage", {}).items():
             self.usage[name] += amount
         if loop := loop_in(trace):
@@ -108,6 +110,7 @@ class Cases:
             key = (unit, str(row.get("image")), str(row.get("question")))
             if mark:
                 column.marks[key] = mark
+                column.flags[key].update(flags)
             if is_shown:
                 case = self.by_key.setdefault(key, {"id": unit, "rows": {}, "states": {}})
                 case["groups"] = case.get("groups") or mark.get("groups", [])
@@ -119,7 +122,7 @@ class Cases:
             # What the headline scores leave out is neither fixed nor broken.
             before = self.baseline_of(column, key) if mark.get("headline", True) else None
             state = turn(before, rights(mark)[-1]) or "unscored"
-            column.counts[state] += 1
+            column.counts.update(["questions", state, *column.flags[key]])
             if key in self.by_key:
                 self.by_key[key]["states"][number] = state
 

@@ -113,8 +113,7 @@ def _findings(trace: Trace, mark: Mapping[str, Any]) -> dict[str, Any]:
 
 def _kinds(cells: list[Any]) -> set[type]:
     kinds = set(map(type, cells)) - {type(None)}
-    exact = 2**53 if float in kinds else 2**63
-    is_too_large = int in kinds and any(type(c) is int and abs(c) >= exact for c in cells)
+    is_too_large = int in kinds and any(type(c) is int and abs(c) > 2**53 for c in cells)
     return kinds | {str} if is_too_large else kinds
 
 

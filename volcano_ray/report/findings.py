@@ -10,6 +10,7 @@ from volcano_ray.report.cases import Cases, Column, rights
 from volcano_ray.runs.folder import SCORES_FILE
 
 _SHARE_RIGHT = "the share that is right"
+_NO_INTERVAL = "no interval, as too few photos differ"
 
 type Effect = Mapping[str, Any]  # as `paired` gives it
 
@@ -64,7 +65,8 @@ def _of_change(
     before, after = (_figure(change[key], metric in shares) for key in ("before", "after"))
     size = _figure(change["difference"], metric in shares, "+") + " points" * (metric in shares)
     if not change["interval"]:
-        verdict, doubt = "No clear difference", "too few photos for an interval"
+        is_same = not (change["difference"] or column.counts["fixed"] or column.counts["broken"])
+        verdict, doubt = "No clear difference", "it did not move" if is_same else _NO_INTERVAL
     else:
         low, high = change["interval"]
         verdict = "A clear difference" if low > 0 or high < 0 else "No clear difference"
@@ -83,7 +85,7 @@ def _of_scores(column: Column, shares: Collection[str]) -> str:
     advice = "There is no baseline here: give `eval` several modes, or `report` several runs."
     for metric, value in column.scores["metrics"].items():
         ends = [_figure(v, metric in shares) for v in column.scores["intervals"].get(metric) or ()]
-        doubt = f"95% interval {' to '.join(ends)}" if ends else "too few photos for an interval"
+        doubt = f"95% interval {' to '.join(ends)}" if ends else _NO_INTERVAL
         score = f"{metric} {_figure(value, metric in shares)} ({doubt})"
         return f"{_mode(column)} scored {score}, at {_cost(column)}. {advice}"
     return _of_unscored(column)
@@ -115,7 +117,7 @@ def _mode(column: Column) -> str:
 
 
 def _cost(column: Column) -> str:
-    rows = max(column.counts["rows"] - column.counts["failed"], 1)
+    rows = max(column.counts["questions"] - column.counts["failed"], 1)
     calls, tokens = (column.usage[name] / rows for name in ("calls", "new_tokens"))
     return f"{calls:.1f} model calls and {tokens:.0f} new tokens a question"
 

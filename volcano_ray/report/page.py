@@ -11,7 +11,7 @@ from volcano_ray.core.errors import InputError
 from volcano_ray.core.sample import ImageSource
 from volcano_ray.data.questions import Questions
 from volcano_ray.eval import tasks
-from volcano_ray.methods import CHECK
+from volcano_ray.methods import OPTIONS
 from volcano_ray.report.cases import Cases, Column, names_of
 from volcano_ray.report.findings import explanation, findings
 from volcano_ray.report.photos import thumbnails
@@ -89,11 +89,16 @@ def _described(column: Column) -> Row:
         "scores": {k: v for k, v in column.scores.items() if k != "variants"},
         "initial": summary.get("initial") if is_first else None,
         "ablations": None if column.variant else summary.get("variants"),
-        "threshold": summary["settings"].get(
-            "min_support", CHECK.parameters["min_support"].default
-        ),
+        "threshold": _threshold(column),
         **{key: getattr(column, key) for key in ("counts", "usage", "rounds", "claims", "texts")},
     }
+
+
+def _threshold(column: Column) -> float:
+    """The least support that the column's claims were held to."""
+    name, _, swept = (column.variant or "").partition("=")
+    usual = column.run.summary["settings"].get("min_support", OPTIONS["min_support"].default)
+    return float(swept) if name == "min_support" else usual
 
 
 def _add_questions(

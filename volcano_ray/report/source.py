@@ -3,8 +3,10 @@
 import io
 import json
 import os
+from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from functools import cached_property
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -58,10 +60,12 @@ class SavedRun:
         with io.BufferedReader(storage.open_file(file), _BATCH_BYTES) as stream:
             while lines := stream.readlines(_BATCH_BYTES):
                 try:
-                    yield json.loads(b"[%s]" % b",".join(lines))
-                except ValueError as error:
+                    rows = json.loads(b"[%s]" % b",".join(lines))
+                    deque(map(itemgetter("id", "answer", "error", "trace"), rows), 0)
+                except (ValueError, LookupError, TypeError) as error:
                     said = f"{file} is damaged: run its command again to renew it"
                     raise InputError(said) from error
+                yield rows
 
     def mark_of(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
         """How a row of answers was scored: `right` after each round, `groups` and `reason`."""

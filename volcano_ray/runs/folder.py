@@ -110,7 +110,10 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any]:
         if saved := self.read("summary.json"):
-            return json.loads(saved) | {"out": self.location}
+            try:
+                return json.loads(saved) | {"out": self.location}
+            except (ValueError, TypeError) as error:
+                raise InputError(f"{self.location}/summary.json is damaged: {error}") from error
         raise InputError(f"{self.location} is not a finished run: it has no summary.json")
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:

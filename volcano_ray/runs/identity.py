@@ -15,6 +15,7 @@ from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.method import Method, Mode
 from volcano_ray.core.settings import ModelSettings, flag, home_folder
+from volcano_ray.core.trace import jsonable
 from volcano_ray.data.chunks import Chunk, Source
 from volcano_ray.methods.settings import UNRECORDED, MethodSettings
 from volcano_ray.models.loading.repository import Repository
@@ -62,6 +63,9 @@ def describe(
         if not each.is_built_in
     }
     chosen = method.recorded(with_unused="mode" in head.samples[0].overrides)
+    chosen |= jsonable(
+        {k: v for mode, own in modes.items() for k, v in own.items() if k in mode.parameters}
+    )
     return identify(task, model, chosen | {"mode": ",".join(map(str, modes))}) | {
         "images": root if is_used else None,
         "method_version": 1 + sum(mode.version - 1 for mode in modes),

@@ -125,7 +125,7 @@ class Api:
     async def check(self, request: Request) -> Response:
         self._gate.admit(request)
         body = CheckRequest.read(await read_body(request))
-        method = self._modes.settings(CHECK, {}, body.model_extra or {})
+        method = self._modes.settings(CHECK, {"json_schema": None}, body.model_extra or {})
         try:
             images = await read_images([body.image], self._settings.allow_image_host)
         except ApiError as error:

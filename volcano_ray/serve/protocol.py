@@ -173,8 +173,8 @@ class ChatRequest(Generating):
             shared["top_k"] = 0
         if self.do_sample is not None:
             shared["temperature"] = shared.get("temperature", 1.0) * self.do_sample
-        if self.response_format.type != "text":
-            shared["json_schema"] = self._schema()
+        if "response_format" in self.model_fields_set:
+            shared["json_schema"] = None if self.response_format.type == "text" else self._schema()
         options = {
             name: value
             for name, value in (self.model_extra or {}).items()

@@ -6,7 +6,7 @@ from typing import Any
 from volcano_ray.core.chat import Answer, Token, before_stop
 from volcano_ray.core.method import Mode
 from volcano_ray.core.spelling import spelling
-from volcano_ray.core.trace import loop_in
+from volcano_ray.core.trace import by_kind, loop_in
 
 Part = dict[str, Any]  # of a chunk or a completion: all but its id, time and model
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
@@ -64,10 +64,9 @@ class Replies:
         tokens = self._unsent(answer.text, answer.completion.tokens, is_whole=True)
         if rest or tokens or self._withholds:
             parts.append(self._choice(tokens, delta={"content": rest}))
-        return [
-            *parts,
-            self._choice((), answer.completion.finish, delta={}) | {"trace": answer.trace},
-        ]
+        # The page draws the keys whose shapes are known, and shows the others as JSON.
+        traced = {"trace": answer.trace, "own_keys": list(by_kind(answer.trace)[1])}
+        return [*parts, self._choice((), answer.completion.finish, delta={}) | traced]
 
     def _unsent(self, text: str, tokens: Sequence[Token], *, is_whole: bool) -> list[Token]:
         """The tokens of `text` whose log-probabilities are still to be sent."""

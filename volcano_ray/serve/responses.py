@@ -77,13 +77,13 @@ class ResponseRequest(Generating):
     def as_chat(self) -> ChatRequest:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         turns = [{"role": i.role, "content": [c.as_chat() for c in i.content]} for i in self.input]
-        schema = {"schema": self.text.format.body}
+        shape = {"type": self.text.format.type, "json_schema": {"schema": self.text.format.body}}
         chat = self.model_dump(include={*Generating.model_fields}) | (self.model_extra or {})
         chat |= {
             "messages": [*system, *turns],
             "n": 1,
             "max_tokens": self.max_output_tokens,
-            "response_format": {"type": self.text.format.type, "json_schema": schema},
+            "response_format": shape if "text" in self.model_fields_set else None,
             "logprobs": bool(self.include or self.top_logprobs),
             "stream_options": {"include_usage": True},
         }

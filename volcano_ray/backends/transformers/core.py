@@ -49,11 +49,13 @@ class BatchCore(Core):
     def __init__(self, model: Any, prompter: ProcessorPrompter, thread: Executor) -> None:
         super().__init__(prompter, _Queue(), Counters(), thread)
         self._model, self._collator = model, Collator(model, prompter.end_ids[0])
+        self._prompter = prompter
         self._vocabulary = prompter.codec.size(with_added_tokens=True)
 
     def _forget(self) -> None:
         super()._forget()
         self._collator.recent.clear()
+        self._prompter.forget()
 
     @torch.inference_mode()
     def _step(self) -> None:

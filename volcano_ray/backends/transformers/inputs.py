@@ -30,7 +30,8 @@ class Collator:
             return False
         inputs, taken = self._moved(pictures.inputs), inspect.signature(self._encode).parameters
         found = self._encode(**{k: v for k, v in inputs.items() if k in taken}, return_dict=True)
-        found.last_hidden_state = None  # large, and read by none
+        # The tower's own states are large, and the decoder reads none of them.
+        found = type(found)(**{k: v for k, v in found.items() if "hidden_state" not in k})
         small = {name: value for name, value in inputs.items() if "pixel" not in name}
         pictures.inputs = small | {_FEATURES: found}
         self.recent.append(pictures)

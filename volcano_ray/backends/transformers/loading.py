@@ -15,7 +15,7 @@ from transformers import (
 from volcano_ray.backends.transformers.core import BatchCore
 from volcano_ray.backends.transformers.prompts import ProcessorPrompter
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.settings import ENGINE_ONLY, ModelSettings
+from volcano_ray.core.settings import ENGINE_ONLY, MAX_PIXELS, ModelSettings
 from volcano_ray.engine import hardware
 from volcano_ray.engine.engine import Engine
 from volcano_ray.models.loading.repository import Repository
@@ -75,6 +75,11 @@ def _load(files: Repository, settings: ModelSettings) -> tuple[Any, Any]:
         processor.image_processor.do_image_splitting = settings.tiles
     elif settings.tiles:
         raise ValueError("--tiles has no use with it")
+    is_tiled = any(
+        hasattr(processor.image_processor, n) for n in ("max_patches", "image_grid_pinpoints")
+    )
+    if is_tiled and settings.max_pixels not in (None, MAX_PIXELS):
+        raise ValueError("--max-pixels cannot bound its tiles, which only the engine can")
     return processor, model.eval()
 
 

@@ -1,8 +1,10 @@
 """Prompts by a model's own processor."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import sqrt
 from typing import Any
 from weakref import WeakValueDictionary
@@ -20,6 +22,8 @@ from volcano_ray.models.own_template import messages_of, refused
 from volcano_ray.models.prompt import Layouts, Piece, Prompt
 from volcano_ray.models.prompter import Prompter
 from volcano_ray.models.text import TextCodec
+
+_RECENT_IMAGES = 8
 
 
 @dataclass(eq=False)
@@ -40,6 +44,27 @@ class ProcessedPrompt(Prompt):
         return self.keys, self.pictures.name
 
 
+class _Remembering:
+    """Stands in for an image processor, which would redo its work for each stage of a method."""
+
+    def __init__(self, own: Any) -> None:
+        self._own, self._recent = own, OrderedDict[str, Any]()
+        self.key = ""  # names the images of the next call
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        found = self._recent.pop(self.key, None) or self._own(*arguments, **named)
+        self._recent[self.key] = found
+        if len(self._recent) > _RECENT_IMAGES:
+            self._recent.popitem(last=False)
+        return type(found)(dict(found))  # a processor removes keys from it
+
+    def clear(self) -> None:
+        self._recent.clear()
+
+
 class ProcessorPrompter(Prompter):
     is_slow = True
 
@@ -51,11 +76,17 @@ class ProcessorPrompter(Prompter):
         added, bos = processor.tokenizer.encode(""), processor.tokenizer.bos_token_id
         self._start = (bos,) if bos in added else ()  # for a template that leaves it out
         self._lock = threading.Lock()  # for the tokenizer, whose settings each call changes
+        self._images = processor.image_processor = _Remembering(processor.image_processor)
+        self._picture = lru_cache(_RECENT_IMAGES)(self._decoded)
         self._shared = WeakValueDictionary[str, Pictures]()
 
     @property
     def context(self) -> int:
         return self._context
+
+    def forget(self) -> None:
+        self._images.clear()
+        self._picture.cache_clear()
 
     def lay_out(self, image: Image) -> Sequence[Piece]:
         return ()  # a processor takes all of a conversation's images together
@@ -70,6 +101,9 @@ class ProcessorPrompter(Prompter):
                 part["text"] = part["text"].replace(own, f"{own[0]}\N{WORD JOINER}{own[1:]}")
         try:
             with self._lock:
+                self._images.key = ascii(
+                    [[i.digest for i in turn.images] for turn in chat.turns if turn.images]
+                )
                 inputs = self._processor.apply_chat_template(
                     messages,
                     add_generation_prompt=True,
@@ -95,7 +129,7 @@ class ProcessorPrompter(Prompter):
             by_token = {name: torch.cat([each[:1], each]) for name, each in by_token.items()}
         return ProcessedPrompt(keys, by_token=by_token, pictures=shared)
 
-    def _picture(self, image: Image) -> PIL.Image.Image:
+    def _decoded(self, image: Image) -> PIL.Image.Image:
         picture = decode(image)
         if (
             self._max_pixels

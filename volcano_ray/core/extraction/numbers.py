@@ -30,7 +30,13 @@ _NUMBER = re.compile(
 _BOUND = re.compile(
     r"\b(?:not|at (?:least|most)|(?:more|less|fewer) than|over|under|up to|between)\s*$"
 )
-_UNREAD_WORDS = re.compile(r"\b(?:hundred|thousand|million|billion|half)")
+_UNREAD_WORDS = re.compile(r"\b(?:hundred|thousand|million|billion|half(?!-))")
+_COUNTED = re.compile(
+    r"how many (?!of )(?:\w+ )??(\w+)(?= (?:is|are|was|were|do|does|can|in|on|at|have)\b|\?|$)"
+)
+_STATEMENT = r"\b(?:answer|total)\b"
+_RANGE = r"\d ?(?:-|to) ?\d|\bor\b"
+_NOT_A_COUNT = re.compile(r"\bno (?=(?:\w+ )?(?:view|way|other)\b)")
 _EXPLANATION = re.compile(r":\s(?=\D)|\(|,? \b(?:including|with|of which|each)\b|, (?=one\b)")
 
 
@@ -42,12 +48,18 @@ def as_number(text: str) -> Decimal | None:
 
 def read_number(reply: str, question: str = "") -> Decimal | None:
     """None for a refusal, a bound, a range, or several numbers with no conclusion."""
-    text = spoken(reply).lower()
+    text = re.sub(r"\bnot (?:\w+ )?(?:a single|any)\b", "no", spoken(reply).lower())
     if BLINDNESS.search(text) or _UNREAD_WORDS.search(text):
         return None
     said, given = since_correction(sentences(text)), set(_numbers(question.lower()))
-    claims = [(each, str(value)) for each in said for value in _claimed(each, given)]
-    stated = [claim for claim in claims if re.search(r"\b(?:answer|total)\b", claim[0])]
+    counted = _COUNTED.search(question.lower())
+    thing = counted and rf"(?: [\w-]+){{0,1}}? {re.escape(re.sub('(ie|e)?s$', '', counted[1]))}"
+    # "One shelf with four bottles": a number beside the thing that is asked about comes first.
+    claims = [(s, str(v)) for s in said if thing and is_asserted(s) for v in _numbers(s, thing)]
+    if not settled(claims) or re.search(f"{_STATEMENT}|{_RANGE}", text):
+        plain = [_NOT_A_COUNT.sub("", each) if thing else each for each in said]
+        claims = [(each, str(value)) for each in plain for value in _claimed(each, given)]
+    stated = [claim for claim in claims if re.search(_STATEMENT, claim[0])]
     # A reply that opens with its number goes on to describe things, with numbers of their own.
     opening = [claim for claim in claims if claim[0] == claims[0][0]]
     found = settled(stated) or settled(claims) or settled(opening)
@@ -63,9 +75,11 @@ def _claimed(sentence: str, given: set[Decimal | None]) -> list[Decimal | None]:
     return []
 
 
-def _numbers(text: str) -> Iterator[Decimal | None]:
-    """None stands for a bound."""
+def _numbers(text: str, before: str = "") -> Iterator[Decimal | None]:
+    """Those that stand `before` that pattern. None stands for a bound."""
     for found in _NUMBER.finditer(text):
+        if not re.match(before, text[found.end() :]):
+            continue
         is_bound = _BOUND.search(text[: found.start()]) or re.match(
             " or (more|less|fewer)", text[found.end() :]
         )

@@ -7,17 +7,20 @@ from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.engine.scheduling.sequence import SequenceGroup
 
 
-def penalise(logits: Tensor, groups: list[SequenceGroup]) -> None:
-    """Changes the float32 rows of the groups that have penalties."""
+def penalise_repeats(logits: Tensor, groups: list[SequenceGroup]) -> None:
+    """Changes [contexts, groups, vocabulary]. It scales logits, so it comes before any blend."""
     for row, group in enumerate(groups):
-        if not (sampling := group.sampling).has_penalties:
-            continue
-        if (factor := sampling.repetition_penalty) != 1:
-            keys = {key for key in group.sequences[0].keys if 0 <= key < logits.shape[1]}
+        if (factor := group.sampling.repetition_penalty) != 1:
+            keys = {key for key in group.sequences[0].keys if 0 <= key < logits.shape[-1]}
             seen = to_device(list(keys), logits.device)
-            own = logits[row, seen]
-            logits[row, seen] = (own * factor).where(own < 0, own / factor)
-        if group.tokens:
+            own = logits[:, row, seen]
+            logits[:, row, seen] = (own * factor).where(own < 0, own / factor)
+
+
+def penalise_counts(logits: Tensor, groups: list[SequenceGroup]) -> None:
+    for row, group in enumerate(groups):
+        sampling = group.sampling
+        if group.tokens and (sampling.frequency_penalty or sampling.presence_penalty):
             ids, counts = np.unique([token.id for token in group.tokens], return_counts=True)
             less = counts * sampling.frequency_penalty + sampling.presence_penalty
             at = to_device(ids, logits.device)

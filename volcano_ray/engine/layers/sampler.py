@@ -6,17 +6,18 @@ Nothing waits for the device until the tokens are read.
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import accumulate, islice
+from itertools import accumulate, batched, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from volcano_ray.engine.kernels.transfer import to_device, to_list_later
-from volcano_ray.engine.layers.constraints import mask, penalise
+from volcano_ray.engine.layers.constraints import mask, penalise_counts, penalise_repeats
 from volcano_ray.engine.scheduling.sequence import SampledToken, SequenceGroup
 
 _LEAST_TEMPERATURE = 1e-6  # dividing by less would overflow
+_DRAWS_AT_ONCE = 128  # each takes some 30 bytes for every token of the vocabulary
 _FAR_BELOW = -1e4  # and finite, as a blend may subtract it
 _NOT_FINITE = (
     "the logits are not finite. In float16, try --dtype bfloat16 or float32; a blend must give no "
@@ -46,6 +47,9 @@ def sample_tokens(logits: Tensor, groups: list[SequenceGroup]) -> tuple[Tensor, 
             # A copy: a blend may write to its input, and then fail and be tried again.
             rows = np.arange(len(members[0].sequences))[:, None] + first_rows[batch]
             own = logits.index_select(0, to_device(rows.ravel(), logits.device))
+        if looks_back := any(group.looks_back for group in members):
+            own = own.to(torch.float32, copy=True)
+            penalise_repeats(own.view(-1, len(members), own.shape[1]), members)
         try:
             blended, notes = _blend(own, members)
         except BaseException as error:  # even sys.exit(): it is the caller's, and not this thread's
@@ -54,9 +58,9 @@ def sample_tokens(logits: Tensor, groups: list[SequenceGroup]) -> tuple[Tensor, 
             else:  # find out whose fault it is
                 batches += ([index] for index in batch)
         else:
-            if any(group.looks_back for group in members):
+            if looks_back:
                 blended = blended.to(torch.float32, copy=True)
-                penalise(blended, members)
+                penalise_counts(blended, members)
                 mask(blended, members, -math.inf)
             ids[to_device(batch, ids.device)], reader = _sample(blended, notes, members)
             readers.append((batch, reader))
@@ -106,7 +110,7 @@ def _sample(
         torch.from_numpy(logits.float().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
     )
     finite = logits.gather(1, ids[:, None]).isfinite().flatten()  # a NaN counts as the largest
-    if drawing := [row for row, group in enumerate(groups) if group.rng]:
+    for drawing in batched((row for row, group in enumerate(groups) if group.rng), _DRAWS_AT_ONCE):
         at = to_device(drawing, logits.device)
         ids[at] = _draw(logits[at].float(), [groups[row] for row in drawing])
     read_ids = to_list_later(ids.where(finite, -1))

@@ -186,7 +186,7 @@ def _own_id(row: Row, variant: str, by_id: Mapping[Id, Sample]) -> str:
         plain_id(row.cells.get("id"), variant),
         row.cells.get("question"),
     )
-    if id in by_id and asked and asked != by_id[id].columns["question"]:
+    if id in by_id and asked and str(asked).strip() != by_id[id].columns["question"].strip():
         raise InputError(
             f"{row.place} answers {asked!r}, and {id} is another question: give as --data the "
             "files that were answered"

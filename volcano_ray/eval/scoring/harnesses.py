@@ -26,8 +26,9 @@ _IDENTIFYING = (
 def plain_rows(rows: Iterable[Row]) -> Iterator[Row]:
     """A harness's rows get PREDICTION, and `label` where they have one. Others stay as they are."""
     for place, cells in rows:
-        if isinstance(cells.get("logs"), list):  # lmms-eval before 0.3
-            logs = enumerate(cells["logs"], 1)
+        logs = cells.get("logs")  # of lmms-eval before 0.3
+        if isinstance(logs, list) and all(isinstance(each, dict) for each in logs):
+            logs = enumerate(logs, 1)
             yield from plain_rows(Row(f"{place}, log {number}", each) for number, each in logs)
         elif "filtered_resps" in cells:
             yield Row(place, _of_lmms_eval(cells))

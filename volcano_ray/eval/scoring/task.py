@@ -125,7 +125,7 @@ class Task(ABC):
         return str(sample.id)
 
     def answer_rows(self, location: str) -> list[Row]:
-        known = *_IN_ANSWER_FILES, *self.answer_columns
+        known = *_IN_ANSWER_FILES, *self.answer_columns, *(each.theirs for each in self.renamings)
         named = self.sources.prediction_column
         renamed = [Renaming("--prediction-column", named, PREDICTION)] if named else []
         return list(plain_rows(read_rows(location, known, renamed=renamed)))

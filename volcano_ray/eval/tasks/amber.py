@@ -82,7 +82,7 @@ class Amber(Task):
             if "index" in row.cells:  # VLMEvalKit has numbers of its own
                 need(row, "image", "question")
                 yield by_content[_content(row.cells)]
-            elif "doc_id" in row.cells and "question_id" not in row.cells:
+            elif isinstance(row.cells.get("doc_id"), int) and "question_id" not in row.cells:
                 yield [_by_place(row, by_id)]
             else:
                 yield [str(*need(row, "question_id" if "question_id" in row.cells else "id"))]
@@ -212,7 +212,7 @@ def _by_place(row: Row, by_id: Mapping[Id, Sample]) -> str:
     """lmms-eval's log of the descriptions has no ids, but its labels confirm their order."""
     id = str(row.cells["doc_id"] + 1)
     if id in by_id and not all(
-        each in str(row.cells["label"]) for each in by_id[id].columns["label"]
+        each in str(row.cells.get("label")) for each in by_id[id].columns["label"]
     ):
         raise InputError(f"{row.place} has no id, and its label is not that of AMBER's {id}")
     return id

@@ -78,7 +78,7 @@ against it, or "unclear" if it does not commit itself."""
     def identify(self, samples: Sequence[Sample], rows: Sequence[Row]) -> Iterator[list[Id]]:
         for row in rows:
             id = _id(_identity(row))
-            if row.cells.get("extracted"):
+            if row.cells.get("extracted") and not self.sources.prediction_column:
                 self._extracted[id] = str(row.cells["extracted"]).lower()
             yield [id]
 

@@ -1,5 +1,7 @@
 """MME (Fu et al., 2023): for each photo, one question answered yes and one answered no."""
 
+import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -24,6 +26,7 @@ from volcano_ray.eval.scoring.task import Answers, Id, Task, Verdicts, need
 _PERCEPTION = "existence count position color posters celebrity scene landmark artwork OCR".split()
 _COGNITION = "commonsense_reasoning numerical_calculation text_translation code_reasoning".split()
 _HALLUCINATION = _PERCEPTION[:4]  # the subtasks that papers on it report
+_SUBTASKS = {name.lower(): name for name in (*_PERCEPTION, *_COGNITION)}
 _TOTALS = {"hallucination": _HALLUCINATION, "perception": _PERCEPTION, "cognition": _COGNITION}
 
 
@@ -48,6 +51,9 @@ class Mme(Task):
         chosen = ((photo, rows) for photo, rows in by_photo.items() if photo[0] in wanted)
         questions = Questions(root if storage.is_folder(root) else self.image_folder(data))
         for (subtask, name), rows in islice(chosen, self.sources.limit):
+            if len(rows) != 2:
+                said = f"{subtask}/{name} has {len(rows)} questions, where each of MME's has two"
+                raise InputError(f"{rows[-1].place}: {said}")
             image = files.get((subtask, image_stem(name)), f"{subtask}/{name}")
             for number, row in enumerate(rows, 1):
                 question = str(*need(row, "prompt" if "prompt" in row.cells else "question"))
@@ -81,7 +87,7 @@ class Mme(Task):
                 yield from with_embedded(plain_rows(self.rows(file, "category", "question_id")))
 
     def holds_labels(self, answers: str) -> bool:
-        return "label" in self.answer_rows(answers)[0].cells
+        return all("label" in row.cells for row in self.answer_rows(answers)[:1])
 
     def answer_rows(self, location: str) -> list[Row]:
         is_official = storage.is_folder(location) or location.endswith(".txt")
@@ -163,8 +169,8 @@ def _read_officially(answer: str | None) -> str | None:
 
 
 def _subtask_of(path: str) -> str | None:
-    parts = PurePosixPath(path).with_suffix("").parts[::-1]
-    return next((part for part in parts if part in (*_PERCEPTION, *_COGNITION)), None)
+    parts = os.path.splitext(path)[0].lower().split("/")[::-1]
+    return next((_SUBTASKS[part] for part in parts if part in _SUBTASKS), None)
 
 
 def _photo_of(row: Row) -> tuple[str, str]:
@@ -184,8 +190,8 @@ def _photos_in(root: str) -> dict[tuple[str | None, str], str]:
 def _published_rows(file: str) -> Iterator[Row]:
     """The scoring tool has a file for each subtask, and the benchmark one for each photo."""
     subtask, stem = _subtask_of(file), PurePosixPath(file).stem
-    for number, line in enumerate(read_text(file).replace("\r\n", "\n").split("\n"), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(file)), 1):
         if line.strip():
-            cells = line.split("\t", 3) if stem == subtask else [f"{stem}.jpg", *line.split("\t")]
+            cells = line.split("\t", 3) if _subtask_of(stem) else [f"{stem}.jpg", *line.split("\t")]
             named = zip(("image", "question", "label", PREDICTION), cells, strict=False)
             yield Row(f"{file}, line {number}", {"category": subtask, **dict(named)})

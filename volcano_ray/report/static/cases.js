@@ -26,16 +26,25 @@ function caseList({ columns, cases, sampled }, photos) {
   const buttons = ["", ...occurring].map((state) => el("button", { value: state, onclick: () => go({ state }) }));
   const kept = el("output"), list = el(""), status = el("span.faint", { role: "status" });
   const more = el("button", "Show more", { onclick: () => extend()[0].focus() });
-  let view = {}, found = [];
+  let view = {}, found = [], writing;
 
   function go(changes) {
-    const given = Object.entries({ ...view, case: "", ...changes }).filter(([name, value]) => value !== (usual[name] ?? ""));
-    history.replaceState(null, "", `#${new URLSearchParams(given)}`);
+    view = { ...view, case: "", ...changes };
     show();
+    // Not at every step of the slider: browsers limit how often the address may change.
+    clearTimeout(writing);
+    const given = Object.entries(view).filter(([name, value]) => value !== (usual[name] ?? ""));
+    writing = setTimeout(() => history.replaceState(null, "", `#${new URLSearchParams(given)}`), 200);
+  }
+
+  function follow() {
+    clearTimeout(writing);
+    view = { ...usual, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) };
+    show();
+    if (location.hash) section.scrollIntoView();
   }
 
   function show() {
-    view = { ...usual, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) };
     for (const [name, control] of Object.entries(controls)) if (control.value !== (view[name] ?? "")) control.value = view[name] ?? "";
     const column = columns[view.column] ? +view.column : shown, words = (view.search ?? "").toLowerCase().split(/\s+/).filter(Boolean);
     const matching = cases.filter((each) => (!view.group || each.groups.includes(view.group)) && (!view.differ || differs(each)) && words.every((word) => searchable(each).includes(word)));
@@ -67,7 +76,6 @@ function caseList({ columns, cases, sampled }, photos) {
     el(".row.filters", el(".row", buttons), controls.column, controls.group, controls.differ, controls.sort, controls.search),
     checking >= 0 && el(".card.threshold", el("label.row", "Least support", controls.threshold), kept),
     list, el(".row", more, status));
-  const follow = () => (show(), location.hash && section.scrollIntoView());
   addEventListener("hashchange", () => (follow(), list.firstChild?.focus({ preventScroll: true })));
   queueMicrotask(follow);
   return section;

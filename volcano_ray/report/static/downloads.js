@@ -22,11 +22,11 @@ function asLatex([headings, ...rows]) {
   return [opening, "\\hline", line(headings), "\\hline", ...rows.map(line), "\\hline", "\\end{tabular}", ""].join("\n");
 }
 
-// A cell is text, or {text, range} with the two ends of an interval.
+// A cell is text, or {text, range?, exact?} with an interval's two ends and a form for programs.
 function table(title, headings, rows) {
   const plain = (cell) => (cell.range ? `${cell.text} [${cell.range.join(", ")}]` : (cell.text ?? cell));
   const hasRange = headings.map((_, at) => rows.some((row) => row[at].range));
-  const spread = (row) => row.flatMap((cell, at) => [cell.text ?? cell, ...(hasRange[at] ? (cell.range ?? ["", ""]) : [])]);
+  const spread = (row) => row.flatMap((cell, at) => [cell.exact ?? cell.text ?? cell, ...(hasRange[at] ? (cell.range ?? ["", ""]) : [])]);
   const spreadHeadings = headings.flatMap((name, at) => (hasRange[at] ? [name, `${name} low`, `${name} high`] : name));
   const shown = (cell) => el("td", cell.text ?? cell, cell.range && el("span.faint", cell.range.join(" to ")));
   return el("section.card", { ariaLabel: title },

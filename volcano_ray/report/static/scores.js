@@ -1,5 +1,6 @@
 // The report's tables and plots. Every figure comes from the page's data.
 const count = (number = 0) => number.toLocaleString("en");
+const counted = (number = 0) => ({ text: count(number), exact: `${number}` });
 
 function figures({ columns, published, shares }) {
   const metrics = [...new Set(columns.flatMap((column) => Object.keys(column.scores.metrics ?? {})))];
@@ -28,9 +29,9 @@ function figures({ columns, published, shares }) {
 
   function answers() {
     const scored = metrics.length > 0 ? { fixed: "fixed", broken: "broken", unreadable: "unreadable", unscored: "unscored" } : {};
-    const kinds = { rows: "answers", ...scored, cut: "cut off", failed: "failed" };
+    const kinds = { questions: "questions", ...scored, cut: "cut off", failed: "failed" };
     return [
-      table("Answers", ["", ...Object.values(kinds)], columns.map(({ name, counts }) => [name, ...Object.keys(kinds).map((kind) => count(counts[kind]))])),
+      table("Answers", ["", ...Object.values(kinds)], columns.map(({ name, counts }) => [name, ...Object.keys(kinds).map((kind) => counted(counts[kind]))])),
       metrics.length > 0 && el("p.faint",
         `A question is fixed if it was wrong in ${isAlone ? "its initial answer" : first.name} and is right in the end, and broken if the reverse. `,
         "Unreadable and failed answers count as wrong, cut-off ones are scored as they stand, and unscored ones are left out."),
@@ -39,7 +40,7 @@ function figures({ columns, published, shares }) {
 
   function cost() {
     const row = ({ name, usage, is_variant, run }) =>
-      [name, ...["calls", "prompt_tokens", "new_tokens"].map((key) => count(usage[key])), is_variant ? "shared" : run.timings.run_seconds.toFixed(1)];
+      [name, ...["calls", "prompt_tokens", "new_tokens"].map((key) => counted(usage[key])), is_variant ? "shared" : run.timings.run_seconds.toFixed(1)];
     return table("Cost", ["", "model calls", "prompt tokens", "new tokens", "seconds"], columns.map(row));
   }
 

@@ -58,7 +58,8 @@ const asking = ({ id, keys, given }, messages, more) => async (signal, show) => 
     const [{ delta, finish_reason }] = chunk.choices;
     answer += delta.content ?? "";
     if (chunk.trace) {
-      show("done", steps(Object.fromEntries(keys.map((key) => [key, chunk.trace[key]])), answer));
+      const known = Object.entries(chunk.trace).filter(([key]) => !chunk.own_keys.includes(key));
+      show("done", [steps(Object.fromEntries(known), answer), chunk.own_keys.map((key) => step(key, JSON.stringify(chunk.trace[key])))]);
       return { answer, isCut: finish_reason === "length" };
     }
     if (chunk.progress) extend(trace, chunk.progress);

@@ -37,7 +37,7 @@ function complain(text, retry) {
 
 async function connect() {
   try {
-    const { data } = await (await call("v1/models")).json();
+    const { data } = await (await call("v1/models", null, AbortSignal.timeout(1000 * PATIENCE_SECONDS))).json();
     checkpoint.textContent = `Model: ${data[0].checkpoint}`;
     panel.replaceChildren((settings ??= settingsOf(data)).view);
     complain();
@@ -126,5 +126,5 @@ function askModes(text, more) {
 
 function checkText(text) {
   addView("Your text, checked", answerCard("check", checking(photo, text)),
-    el("p.faint", "Beside each object is the model's support for it, from 0 to 1. Those in red are removed."));
+    el("p.faint", "Beside each object is the model's support for it, from 0 to 1. Those in red have too little."));
 }

@@ -65,6 +65,8 @@ class AnswerIndex:
             sample = self._by_id.get(id)
         elif question and self._row_count == len(self._samples):
             sample = self._samples[position]  # the official form; its wording is checked below
+        elif question and len(self._splits) == 1 and self._row_count > len(self._samples):
+            sample = self._by_id.get(f"{self._splits[0]}-{position + 1}")  # RePOPE keeps the ids
         else:
             raise InputError(
                 f"{row.place} has no `question_id`, `id` or `image`. Without one, the file must "

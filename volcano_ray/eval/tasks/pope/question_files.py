@@ -60,6 +60,8 @@ def read_questions(
     known_labels = cache(lambda: _official_labels(labels, folder))
     relabels = labels is not None and _is_repope(storage.absolute(labels))
     if relabels:  # it drops the ambiguous questions
+        absent = set(SPLITS) - set(map(_split_of, _files_in(storage.absolute(str(labels)))))
+        rows = (row for row in rows if row.cells["category"] not in absent)
         rows = (row for row in rows if _identity(row.cells) in known_labels())
     for place, cells in islice(rows, limit):
         label = None if relabels else cells["label"]

@@ -12,12 +12,14 @@ from volcano_ray.core.phrases import PICK_A_LETTER
 from volcano_ray.core.sample import Sample
 from volcano_ray.data.embedded import name_of
 from volcano_ray.data.formats import Row
+from volcano_ray.data.photos import image_stem
 from volcano_ray.data.questions import Questions
+from volcano_ray.data.tables import its_columns
 from volcano_ray.data.user_input import UserInput
 from volcano_ray.eval.scoring.harnesses import PREDICTION
 from volcano_ray.eval.scoring.judge import last_grade
 from volcano_ray.eval.scoring.statistics import Totals, Unit, ratio
-from volcano_ray.eval.scoring.task import Answers, Id, Sources, Task, Verdicts, need
+from volcano_ray.eval.scoring.task import Answers, Id, Sources, Task, Verdicts
 from volcano_ray.eval.tasks.qa.references import (
     LETTERS,
     LONGEST_PHRASE,
@@ -26,6 +28,7 @@ from volcano_ray.eval.tasks.qa.references import (
     reference_of,
 )
 
+_THEIR_ID = "id in the file"
 _RESERVED = ("reference", "variant")  # a user's column of such a name becomes input_NAME
 
 
@@ -49,6 +52,7 @@ Reply with one line: "Score: 1" if it is right, and "Score: 0" if it is not."""
     def __init__(self, sources: Sources) -> None:
         super().__init__(sources)
         self._references: dict[Id, Reference] = {}
+        self._labels: list[str] = []  # as the data has them
 
     def read(self, with_images: bool) -> Questions:
         given = self.sources
@@ -85,6 +89,7 @@ Reply with one line: "Score: 1" if it is right, and "Score: 0" if it is not."""
                 f"there is no `{named}`. Its columns are {', '.join(cells)}. Name the one with the "
                 "right answers with --answer-column."
             )
+        self._labels.append(str(cells[named]))
         options, id = listed_options(cells), str(sample.id)
         reference = self._references[id] = reference_of(
             cells.pop(named), cells["question"], options
@@ -102,28 +107,57 @@ Reply with one line: "Score: 1" if it is right, and "Score: 0" if it is not."""
 
     def answer_rows(self, location: str) -> list[Row]:
         rows = super().answer_rows(location)
+        if not rows or "trace" in rows[0].cells:  # our own file
+            return rows
+        first = rows[0].cells
+        has_others = first.keys() - {"id", "image", "question", "answer", "category"}
+        repeats_labels = has_others and [str(r.cells.get("answer")) for r in rows] == self._labels
         is_the_data = location == storage.absolute(str(self.sources.data))
-        if is_the_data and rows and PREDICTION not in rows[0].cells:
-            raise InputError("--answers is the data itself: name the model's --prediction-column")
-        return rows
+        if PREDICTION not in first and (is_the_data or repeats_labels):
+            raise InputError(
+                f"{location} has the data's own answers: name the model's with "
+                f"--prediction-column. {its_columns(rows[0])}"
+            )
+        own = PREDICTION if PREDICTION in first else None
+        own = own or next((name for name in self.answer_columns if name in first), None)
+        return [
+            Row(r.place, r.cells | {PREDICTION: r.cells.get(own)} if own else r.cells)
+            for r in map(_with_id_apart, rows)
+        ]
 
     def identify(self, samples: Sequence[Sample], rows: Sequence[Row]) -> Iterator[list[Id]]:
-        by_content = defaultdict(list)
+        """By id where the rest agrees, since the data's ids may be only our row numbers."""
+        given, by_id = self.sources, {sample.id: sample for sample in samples}
+        by_question = defaultdict(list)
         for sample in samples:
-            by_content[str(sample.columns["image"]), sample.columns["question"]].append(sample.id)
-        given = self.sources
+            by_question[sample.columns["question"]].append(sample)
         for row in rows:
-            ids = [row.cells[n] for n in (given.id_column, "id", "question_id") if n in row.cells]
-            if ids:
-                yield [str(ids[0]).strip()]
-                continue
-            names = given.image_column or "image", given.question_column or "question"
-            image, question = (str(each).strip() for each in need(row, *names))
-            yield by_content[image, question.replace("\r\n", "\n")]
+            id = _cell(row, given.id_column, _THEIR_ID, "question_id")
+            image = _cell(row, given.image_column, "image")
+            question = _cell(row, given.question_column, "question", "prompt")
+            if not (id or question):
+                raise InputError(f"{row.place} needs an `id` or a `question`. {its_columns(row)}")
+            named = by_id.get(id) or by_id.get(id.removesuffix(".0"))
+            alike = by_question.get(question) or ([named] if named else [])
+            alike = [
+                s
+                for s in alike
+                if not image or image_stem(image) == image_stem(str(s.columns["image"]))
+            ]
+            if named and any(each is named for each in alike):
+                if question and named.columns["question"] not in question:
+                    raise InputError(
+                        f"{row.place} answers {question!r}, and {id} is another question"
+                    )
+                alike = [named]
+            elif len(alike) > 1 and not image:
+                raise InputError(f"{row.place} needs an `image`, as several have its question")
+            yield [sample.id for sample in alike]
 
     def judge_fields(self, sample: Sample, answer: str) -> dict[str, str] | None:
         reference, row = self._references[sample.id], sample.columns
-        if reference.kind not in ("phrase", "judged") or reference.is_repeated_by(answer):
+        is_open = reference.kind == "phrase" and not reference.is_repeated_by(answer)
+        if not is_open and reference.kind != "judged":
             return None
         return {"question": row["question"], "reference": row["reference"], "answer": answer}
 
@@ -178,3 +212,14 @@ Reply with one line: "Score: 1" if it is right, and "Score: 0" if it is not."""
             f"{long:,} of the right answers have over {LONGEST_PHRASE} words. "
             "Those questions are scored only with a --judge-model."
         )
+
+
+def _with_id_apart(row: Row) -> Row:
+    """So that the id is not taken on trust."""
+    return Row(row.place, {_THEIR_ID if k == "id" else k: cell for k, cell in row.cells.items()})
+
+
+def _cell(row: Row, *names: str | None) -> str:
+    cells = (row.cells.get(name) for name in names if name)
+    found = next((cell for cell in cells if cell not in (None, "")), "")
+    return str(found).replace("\r\n", "\n").strip()
