@@ -20,6 +20,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import openai
 import PIL.Image
@@ -55,6 +56,16 @@ _COMMANDS = {
     "compare, 9,000": "compare direct volcano",
     "report, sample": "report sample",
     "report, 9,000": "report direct volcano",
+    "own data: eval qa, 1 row": f"eval qa --data rows.jsonl --limit 1 {_SHORT} --out qa-one",
+    "own data: eval qa, 10,000 rows in 3 modes": f"eval qa --data rows.jsonl {_TOY} "
+    "--mode direct,m3id,icd --out qa",
+    "own data: score qa, 30,000 answers": "score qa --data rows.jsonl --answers qa",
+    "own data: export, 1 row": "export qa-one one.xlsx",
+    **{
+        f"own data: export, a million rows as {kind}": f"export checked all.{kind}"
+        for kind in ("csv", "xlsx", "jsonl", "parquet")
+    },
+    "own data: report, a million rows": "report checked",
 }
 _SCRIPTS = {
     "Replica and ask": "import volcano_ray; volcano_ray.Replica().ask('small.jpg', 'Why?', "
@@ -85,9 +96,36 @@ def write_inputs() -> None:
     }
     Path("instances.json").write_text(json.dumps(annotations))
     rows = (
-        {"image": f"photos/{n % 1000}.png", "question": f"w{n // 1000}?"} for n in range(10_000)
+        {"image": f"photos/{n % 1000}.png", "question": f"w{n // 1000}?", "answer": "yes"}
+        for n in range(10_000)
     )
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_checked_run(Path("checked"), 10**6)
+
+
+def write_checked_run(folder: Path, rows: int) -> None:
+    """The final files of a run of `check`, which would take too long to make for real."""
+    folder.mkdir()
+    draw, source = random.Random(0), Path("texts.jsonl").absolute()
+    with source.open("w") as texts, (folder / "answers.jsonl").open("w") as answers:
+        for id in range(rows):
+            row = {"id": id, "image": f"photos/{id % _PHOTOS}.png", "text": f"A dog by gate {id}."}
+            support = round(draw.random(), 4)
+            claim = {"text": "dog", "start": 2, "end": 5, "support": support}
+            trace = {"mode": "check", "initial": row["text"], "unchecked": None, "added": []}
+            trace |= {"claims": [claim | {"supported": support >= 0.5}], "truncated": []}
+            trace["usage"] = {"calls": 3, "prompt_tokens": 300, "new_tokens": 9}
+            print(json.dumps(row), file=texts)
+            print(
+                json.dumps(row | {"answer": row["text"], "error": None, "trace": trace}),
+                file=answers,
+            )
+    summary = {"task": "check", "samples": rows, "timings": {"run_seconds": 0}}
+    summary |= {
+        "settings": {"mode": "check"},
+        "source": {"data": str(source), "text_column": "text"},
+    }
+    (folder / "summary.json").write_text(json.dumps(summary))
 
 
 @contextmanager
@@ -123,18 +161,34 @@ def time_serving() -> None:
                             }
                         ],
                     )
+            schema = {"type": "object", "properties": {"dog": {"type": "boolean"}}}
+            schema |= {"required": ["dog"], "additionalProperties": False}
+            shapes: dict[str, Any] = {"text": {}, "json_schema": {"name": "a", "schema": schema}}
+            for kind in ("text", "json_schema", "json_schema"):
+                parts: Any = [{"type": "input_image", "image_url": url}]
+                parts.append({"type": "input_text", "text": f"{_ASKED} ({time.time():.0f})"})
+                with timed(f"/v1/responses on the same photo, as {kind}"):
+                    client.responses.create(
+                        model="direct",
+                        max_output_tokens=8,
+                        input=[{"role": "user", "content": parts}],
+                        text={"format": {"type": kind, **shapes[kind]}},
+                    )
         finally:
             server.send_signal(signal.SIGINT)
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="the commands whose names begin so, and serve")
+    only = parser.parse_args().only
     calls = {name: command(*line.split()) for name, line in _COMMANDS.items()}
     calls |= {name: [sys.executable, "-c", script] for name, script in _SCRIPTS.items()}
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         write_inputs()
         for name, call in calls.items():
-            with timed(name):
-                subprocess.run(call, check=True, stdout=sys.stderr)
+            if name.startswith(only):
+                with timed(name):
+                    subprocess.run(call, check=True, stdout=sys.stderr)
         time_serving()

@@ -223,7 +223,7 @@ def test_the_page_s_examples_by_keyboard_alone(service):
             expect(page.get_by_role("button", name="Stop")).to_be_disabled(timeout=180_000)
             return page.locator(".turn").last
 
-        assert played("Check a caption").locator("mark").all_inner_texts() == ["laptop"]
+        assert played("Catch a false claim").locator("mark").all_inner_texts() == ["laptop"]
         direct, anchor = played("Undo a snowball").locator(".final").all_inner_texts()
         assert (direct[:3], anchor[:2]) == ("Yes", "No")
-        assert played("Catch a false claim").locator("mark").count() > 0
+        assert played("Let it check itself").locator("mark").count() > 0

@@ -14,11 +14,9 @@ _SCRIPTS = ["requests", "photo", "settings", "answers", "chat"]
 _EXAMPLES: list[dict[str, Any]] = [
     {
         "title": "Catch a false claim",
-        "about": "The model describes a photo, and verify has it check each object that it named.",
-        "photo": demo.PHOTO,
-        "question": demo.QUESTION,
-        "modes": ["direct", "verify"],
-        "tokens": demo.MAX_NEW_TOKENS,
+        "about": "This caption names an object too many. The model checks each one.",
+        "photo": "coffee",
+        "text": "A cup of coffee sits on a saucer, with a spoon and a laptop.",
     },
     {
         "title": "Undo a snowball",
@@ -29,10 +27,12 @@ _EXAMPLES: list[dict[str, Any]] = [
         "modes": ["direct", "anchor"],
     },
     {
-        "title": "Check a caption",
-        "about": "Anyone's text can be held against a photo. This one has an object too many.",
-        "photo": "coffee",
-        "text": "A cup of coffee sits on a saucer, with a spoon and a laptop.",
+        "title": "Let it check itself",
+        "about": "It describes a photo, and drops what it cannot confirm: true things too.",
+        "photo": demo.PHOTO,
+        "question": demo.QUESTION,
+        "modes": ["direct", "verify"],
+        "tokens": demo.MAX_NEW_TOKENS,
     },
 ]
 

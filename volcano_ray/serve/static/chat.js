@@ -2,7 +2,7 @@
 const examples = await pageData(), examplePhotos = pagePhotos();
 let photo = null, settings = null, turns = [];
 
-const drop = photoBox(takePhoto), log = el(""), panel = el(""), checkpoint = el("p.faint");
+const drop = photoBox(takePhoto), log = el(".log", { tabIndex: -1 }), panel = el(""), checkpoint = el("p.faint");
 const problem = el(".note", { role: "alert" });
 const question = el("input", { placeholder: "A question, or a text to check", ariaLabel: "Question" });
 const ask = el("button.main", "Ask");
@@ -74,7 +74,7 @@ function play({ history, modes, question: asked, text, tokens }, url) {
   if (!settings) return connect();
   reset();
   drop.show((photo = url));
-  question.focus({ preventScroll: true });
+  log.focus({ preventScroll: true }); // not the question, for which a phone would show its keyboard
   if (text) return checkText(text);
   if (history) addTurn(history[0], []).remember(history[1], true);
   for (const { id, box } of settings.modes) box.checked = modes.includes(id);
@@ -97,7 +97,7 @@ function addView(heading, ...content) {
   const view = el(".turn", el("h2.text", heading), content);
   welcome.hidden = true;
   log.append(view);
-  view.scrollIntoView({ block: "nearest" });
+  view.scrollIntoView({ block: getComputedStyle(log.closest(".chat")).display === "grid" ? "nearest" : "start" });
 }
 
 // A turn joins the history once it has an answer. The first mode's is the one that is remembered.
