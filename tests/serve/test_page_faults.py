@@ -16,11 +16,6 @@ from tests.support.data import photo
 from tests.support.service import messages, served
 
 pytestmark = pytest.mark.slow
-ENDLESS = {
-    "model": "volcano",
-    "max_tokens": 3000,
-    "extra_body": {"decide": "none", "max_rounds": 8},
-}
 
 
 def test_each_fault_is_told_in_view_and_can_be_retried(toy_folder):
@@ -52,14 +47,13 @@ def test_each_fault_is_told_in_view_and_can_be_retried(toy_folder):
             chat_page.ask(page, "Does it hang?")
             page.clock.fast_forward(31_000)
             is_told("Nothing has come for 30 seconds")
-            retry.click()
-            replica.resume()
+            replica.resume()  # the request was not given up
             expect(turn.locator("textarea")).to_be_visible(timeout=60_000)
 
-            asked = ENDLESS | {"messages": messages(photo(2), "Hi"), "temperature": 1}
-            crowd = [others.submit(service.ask, **asked, timeout=20) for _ in range(6)]
-            wait_until(lambda: any(each.done() for each in crowd), "a refusal")
             replica.suspend()
+            asked = {"model": "direct", "messages": messages(photo(2), "Hi"), "max_tokens": 1}
+            crowd = [others.submit(service.ask, **asked) for _ in range(6)]
+            wait_until(lambda: any(each.done() for each in crowd), "a refusal")
             chat_page.ask(page, "Is it full?")
             is_told("queue is full")
             replica.resume()
