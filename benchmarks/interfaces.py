@@ -161,9 +161,9 @@ def time_serving() -> None:
                             }
                         ],
                     )
-            schema = {"type": "object", "properties": {"dog": {"type": "boolean"}}}
+            schema: Any = {"type": "object", "properties": {"dog": {"type": "boolean"}}}
             schema |= {"required": ["dog"], "additionalProperties": False}
-            shapes: dict[str, Any] = {"text": {}, "json_schema": {"name": "a", "schema": schema}}
+            shaped: Any = {"format": {"type": "json_schema", "name": "a", "schema": schema}}
             for kind in ("text", "json_schema", "json_schema"):
                 parts: Any = [{"type": "input_image", "image_url": url}]
                 parts.append({"type": "input_text", "text": f"{_ASKED} ({time.time():.0f})"})
@@ -172,7 +172,7 @@ def time_serving() -> None:
                         model="direct",
                         max_output_tokens=8,
                         input=[{"role": "user", "content": parts}],
-                        text={"format": {"type": kind, **shapes[kind]}},
+                        text=shaped if kind == "json_schema" else openai.omit,
                     )
         finally:
             server.send_signal(signal.SIGINT)
