@@ -50,6 +50,7 @@ def watched(tmp_path_factory):
     return figures, {file for file in loaded if any(map(file.is_relative_to, ours))}
 
 
+@pytest.mark.slow
 def test_gpu_check_runs_with_no_ray_weights_or_network(watched):
     figures, _ = watched
     assert_passed(figures)
@@ -63,6 +64,7 @@ def is_held_to_3_12(file):
     return "on Python 3.12" in said
 
 
+@pytest.mark.slow
 def test_ruff_holds_every_file_that_gpu_check_loads_to_python_3_12(watched):
     files = watched[1] | {ROOT / "benchmarks/gpu_check.py"}
     assert (

@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from tests.support.data import chat, photo
+from tests.support.data import SMOLVLM, chat, photo
 from tests.support.engines import Recorder, assert_matches, complete, fixed, ids_of, to_rounding
 from tests.support.families import ProcessorOracle
 from volcano_ray import InputError, Replica
@@ -155,3 +155,9 @@ def test_smolvlm2_s_real_weights_answer_as_in_the_engine():
             for each in (engine, other)
         )
         assert (theirs.text, theirs.trace) == (ours.text, to_rounding(ours.trace))
+
+
+def test_a_processor_with_a_call_of_its_own_gives_the_engine_s_prompt(smolvlm):
+    other, asked = load(SMOLVLM, backend="transformers").generator, chat(WIDE, "What is it?")
+    ours, theirs = (asyncio.run(each.prompt(asked)).keys for each in (smolvlm.generator, other))
+    assert [a for a, b in zip(ours, theirs, strict=True) if a != b and a >= 0] == []

@@ -93,6 +93,7 @@ def test_bad_rows_fail_alone_and_the_same_command_retries_them(head, toy, toy_fo
     assert again["counters"]["vision_passes"] == 1
 
 
+@pytest.mark.slow
 def test_two_replicas_read_and_encode_each_image_once(head, toy_folder, tmp_path):
     reads = Counter()
 
@@ -122,6 +123,7 @@ def echo(body, _):
     return content if isinstance(content, str) else content[-1]["text"]
 
 
+@pytest.mark.slow
 def test_embedded_images_of_several_chunks_reach_their_rows(head, tmp_path):
     contents = [photo(number).data + bytes(9 * 2**20) for number in range(3)]
     rows = [{"image": contents[n % 3], "question": f"w{n}?"} for n in range(6)]
@@ -160,6 +162,7 @@ def test_a_stopped_run_keeps_what_it_finished(head, tmp_path, how):
     assert [row["answer"] for row in answers_in(out)] == [row["question"] for row in rows]
 
 
+@pytest.mark.slow
 def test_a_killed_actor_s_work_is_done_again(head, tmp_path):
     file, rows = write_questions(tmp_path)
 
@@ -179,6 +182,7 @@ def test_a_killed_actor_s_work_is_done_again(head, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_another_run_is_refused_with_the_difference(head, tmp_path):
     file, rows = write_questions(tmp_path)
     with serving_chat(echo) as server:

@@ -70,6 +70,7 @@ def turns_of(file):
     }
 
 
+@pytest.mark.slow
 def test_pope_s_splits_follow_their_rules(head, coco, truth, tmp_path):
     out = tmp_path / "pope"
     log = head.submit("--", "jobs/build_pope.py", *coco, "--out", out)
@@ -333,6 +334,7 @@ def test_snowball_from_a_teacher(head, tmp_path):
     assert f"({ours['answer']}) {number}" in ours["context_list"][3]["content"]
 
 
+@pytest.mark.slow
 def test_snowball_from_annotations(head, coco, truth, tmp_path):
     head.submit("--", "jobs/build_snowball.py", *coco, "--limit", 20, "--out", tmp_path)
     built = built_in(tmp_path)

@@ -38,6 +38,7 @@ def test_one_text_is_marked_and_corrected(alone, smolvlm, coffee):  # noqa: F811
     assert not list(alone.home.glob("ray/session*"))
 
 
+@pytest.mark.slow
 def test_files_are_checked_as_a_run(alone, smolvlm, coffee):  # noqa: F811
     texts = [
         TRUE,

@@ -124,6 +124,7 @@ def test_a_task_and_a_sweep_of_a_user_s_option(head, here, model):
     assert (out / "report.html").read_text().count("data:image/jpeg") == 3
 
 
+@pytest.mark.slow
 def test_batch_answer_takes_a_function(head, here, toy_folder, toy):
     script = f"""
 import os, pickle, ray, shout

@@ -100,7 +100,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
         ("a.json", "[1]", "item 1 is not a JSON object"),
         ("a.parquet", "junk", "cannot read"),
         ("a.xlsx", "junk", "cannot read"),
-        ("a.txt", "junk", "not a file of type"),
+        ("a.doc", "junk", "not a file of type"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):

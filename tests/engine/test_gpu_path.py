@@ -48,9 +48,8 @@ def test_the_triton_kernels_give_plain_torch_s_logits(toy_folder, dtype, toleran
 
 
 @needs_triton
-@pytest.mark.parametrize(
-    "architecture", [90, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 86, 89, 100, 120))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 100, 120])
 def test_the_triton_kernels_compile_and_fit(tmp_path, architecture):
     check = ["-m", "tests.support.triton_checks", "compile_for", architecture]
     python(*check, TRITON_CACHE_DIR=str(tmp_path))

@@ -88,6 +88,9 @@ def pair(request):
     )
 
 
+@pytest.mark.parametrize(
+    "pair", ["llava", pytest.param("smolvlm", marks=pytest.mark.slow)], indirect=True
+)
 def test_alone_then_mixed_on_a_warm_cache(pair):
     replica, oracle = pair
     cases = mixed_cases(10)

@@ -143,7 +143,7 @@ def test_the_leaderboard_sheet_keeps_text_as_text(tmp_path):
         ("None", "s"),
         ("=1+1", "s"),
         ("A", "s"),
-        ("=SUM(A1) ", "s"),
+        ("=SUM(A1)_x0007_", "s"),  # Excel's escape for a control character
     ]
 
 

@@ -32,20 +32,17 @@ def test_it_is_the_whole_answer_cut_whether_streamed_or_not(hostile, mode):
         assert cut.trace["usage"]["new_tokens"] == cut.completion.new_tokens
 
     family = hostile.generator.family
-    replies = Replies(load_mode(mode), stop, family.end_ids, family.codec.piece)
-    (choice,) = replies.whole(cut)["choices"]
+    replies = Replies(0, load_mode(mode), stop, family.codec.piece)
+    choice = Replies(0, load_mode(mode), stop, family.codec.piece).whole(cut)
     parts = [part for stage, token in heard for part in replies.on_the_way(stage, [token])]
-    chunks = [part["choices"][0] for part in parts + replies.ending(cut, False)]
+    chunks = [part["choices"][0] for part in parts + replies.ending(cut)]
     assert "".join(each["delta"].get("content", "") for each in chunks) == cut.text
     assert chunks[-1]["finish_reason"] == choice["finish_reason"] == "stop"
     streamed = [
         token for each in chunks if each["logprobs"] for token in each["logprobs"]["content"]
     ]
     assert streamed == choice["logprobs"]["content"]
-    assert len(streamed) == cut.completion.new_tokens
-    said = [each["token"] for each in streamed]
-    assert stop[1] in "".join(said)
-    assert stop[1] not in "".join(said[:-1])
+    assert "".join(each["token"] for each in streamed) == cut.text
 
 
 def test_a_stop_that_never_comes_changes_nothing(hostile):

@@ -454,6 +454,7 @@ def test_the_default_model_without_a_gpu(smolvlm):
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.slow
 def test_only_the_needed_files_are_downloaded_and_only_once(formats, tmp_path, is_mirror):
     model = formats.sharded(mm_vision_tower="openai/tower")["model"]
     for name in ("optimizer.pt", "training_args.bin", "README.md"):

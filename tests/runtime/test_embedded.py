@@ -47,6 +47,7 @@ def alone():
         yield Head(Path(home), environment(home), None)
 
 
+@pytest.mark.slow
 def test_the_demo_stays_on_this_machine(alone, smolvlm, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
         pytest.skip("needs a network namespace, so that a regression could reach nothing")

@@ -213,6 +213,7 @@ def test_langchain_and_litellm(service, tmp_path):
     assert objects in ([True] * 3, [False] * 3)
 
 
+@pytest.mark.slow
 def test_the_page_s_examples_by_keyboard_alone(service):
     with opened(service.url) as page:
 

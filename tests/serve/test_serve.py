@@ -315,6 +315,7 @@ def test_64_clients_of_which_a_fifth_leave(service, hostile):
     )
 
 
+@pytest.mark.slow
 def test_a_batch_job_uses_the_live_replica(service, alone, hostile, tmp_path):
     file, rows = write_questions(tmp_path, photos=30)
     assert stat.S_IMODE((alone.home / "volcano-ray/pools/default.json").stat().st_mode) == 0o600

@@ -8,8 +8,10 @@ from volcano_ray.cli.commands import app
 
 def command(*arguments):
     """Runs a command that starts no Ray. Its exit status joins the JSON that it prints."""
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
-    printing.output.file = None  # a run ties it to the runner's stream, which is now closed
+    try:
+        result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    finally:
+        printing.output.file = None  # a run ties it to the runner's stream, which is now closed
     return json.loads(result.stdout) | {"status": result.exit_code, "notes": result.stderr}
 
 

@@ -68,6 +68,7 @@ def test_packed_or_not_the_loss_and_gradients_are_transformers(
         torch.testing.assert_close(one.weight.grad, other.weight.grad, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_smolvlm_s_loss_and_export(smolvlm_oracle, tmp_path):
     cases = [case for case in training.conversations(4, 1) if case[0] in (0, None)]
     family, trainable, tower = trainable_of(SMOLVLM)

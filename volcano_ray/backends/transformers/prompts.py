@@ -1,5 +1,6 @@
 """Prompts by a model's own processor."""
 
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -75,6 +76,7 @@ class ProcessorPrompter(Prompter):
         self._processor, self._context, self._max_pixels = processor, context, max_pixels
         added, bos = processor.tokenizer.encode(""), processor.tokenizer.bos_token_id
         self._start = (bos,) if bos in added else ()  # for a template that leaves it out
+        self._control_start = _control_start(processor.tokenizer)
         self._lock = threading.Lock()  # for the tokenizer, whose settings each call changes
         self._images = processor.image_processor = _Remembering(processor.image_processor)
         self._picture = lru_cache(_RECENT_IMAGES)(self._decoded)
@@ -96,9 +98,8 @@ class ProcessorPrompter(Prompter):
         for part in (part for message in messages for part in message["content"]):
             if part["type"] == "image":
                 part["image"] = next(pictures)
-            elif own := getattr(self._processor.tokenizer, "image_token", None):
-                # Gemma's processor would count it as an image's, even as text.
-                part["text"] = part["text"].replace(own, f"{own[0]}\N{WORD JOINER}{own[1:]}")
+            else:
+                part["text"] = self._control_start.sub("\\g<0>\N{WORD JOINER}", part["text"])
         try:
             with self._lock:
                 self._images.key = ascii(
@@ -110,8 +111,7 @@ class ProcessorPrompter(Prompter):
                     tokenize=True,
                     return_dict=True,
                     return_tensors="pt",
-                    processor_kwargs={"add_special_tokens": False},  # which sanitising forbids
-                    sanitize_control_tokens=True,
+                    processor_kwargs={"add_special_tokens": False},
                 )
         except TemplateError as error:
             raise refused(error) from error
@@ -138,6 +138,17 @@ class ProcessorPrompter(Prompter):
             size = max(1, int(picture.width * scale)), max(1, int(picture.height * scale))
             return picture.resize(size, PIL.Image.Resampling.BICUBIC)
         return picture
+
+
+def _control_start(tokenizer: Any) -> re.Pattern[str]:
+    """Finds the first character of each control token, which is then parted from the rest.
+
+    Not `sanitize_control_tokens`: Idefics3's processor fails under it, and Gemma's still counts
+    an image's token.
+    """
+    added = tokenizer.added_tokens_decoder.values()
+    controls = (re.escape(each.content) for each in added if each.special or each.content[0] == "<")
+    return re.compile(f"(?={'|'.join(controls)}).")
 
 
 def _is_by_token(name: str, value: Any, ids: Tensor) -> bool:
