@@ -77,7 +77,7 @@ def main() -> None:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         unseen = questions.for_photos("pope-loop", questions.generate_photos(scratch, 1))
-        warm_up, timers = Workload("pope-loop", unseen[:2]), {}
+        warm_up, timers = Workload("pope-loop", unseen[:1]), {}
         dtype = hardware.choose_dtype("auto", torch.device("cpu"))
         settings = pin(ModelSettings(model=options.model, device="cpu", dtype=dtype), has_gpu=False)
         timers[_OURS] = stack.enter_context(started(settings, warm_up))

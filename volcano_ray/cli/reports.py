@@ -1,8 +1,11 @@
 """The `report`, `export` and `explain` subcommands."""
 
+import gc
 import os
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -29,7 +32,8 @@ def report(
     """Write one HTML file with the scores, plots and every case."""
     from volcano_ray.report.page import write_report
 
-    path = write_report(runs, _given(data, images))
+    with _without_collection():
+        path = write_report(runs, _given(data, images))
     if json:
         printing.emit_json({"report": path})
     else:
@@ -45,7 +49,8 @@ def export(
     from volcano_ray.core import storage
     from volcano_ray.report.export import export
 
-    rows = export(run, file)
+    with _without_collection():
+        rows = export(run, file)
     if json:
         printing.emit_json({"file": storage.absolute(file), "rows": rows})
     else:
@@ -116,6 +121,16 @@ def _stem(out: str | None) -> str:
     if storage.exists(other) and not storage.exists(named):
         raise InputError(f"{other} would be written over: choose another --out")
     return stem
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Rows of JSON hold no cycles, and looking for some takes over a third of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _given(data: str | None, images: str | None) -> dict[str, str]:
