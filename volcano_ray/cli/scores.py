@@ -106,6 +106,8 @@ def _show_variants(variants: Mapping[str, Any], shares: Shares) -> None:
         "", "change", "95% interval", "p", "fixed", "broken", *(_COSTS[name] for name in costs)
     )
 
+    paired.columns[2].no_wrap = True
+
     def figures(each: Mapping[str, Any]) -> list[str]:
         pair = (_number(each[key].get(first), first in shares) for key in ("metrics", "intervals"))
         return [*pair, *(_number(each["metrics"].get(name), name in shares) for name in others)]
@@ -126,8 +128,10 @@ def _show_variants(variants: Mapping[str, Any], shares: Shares) -> None:
 
 def _show_counts(summary: Mapping[str, Any]) -> None:
     if "missing" in summary:
+        # A run's `samples` counts each question once for every variant.
+        copies = len(summary["variants"]) if summary.get("variant") and "settings" in summary else 1
         output.print(
-            f"{summary['samples']:,} questions. {summary['missing']:,} missing and "
+            f"{summary['samples'] // copies:,} questions. {summary['missing']:,} missing and "
             f"{summary['unreadable']:,} unreadable answers count as wrong."
         )
     sets = {"final answers": summary, "initial answers": summary.get("initial", {})}

@@ -73,9 +73,14 @@ def _of_change(
         doubt = "95% interval " + " to ".join(
             _figure(v, metric in shares, "+") for v in (low, high)
         )
-    cost = _cost(column) + (f", against {_cost(first)}" if first else "")
+    cost = _cost(column) + (f" ({against}: {_cost(first)})" if first else "")
+    moved = (
+        f"took {metric} from {before} to {after}"
+        if before != after
+        else f"left {metric} at {after}"
+    )
     return (
-        f"{verdict}: against {against}, {name} took {metric} from {before} to {after} "
+        f"{verdict}: against {against}, {name} {moved} "
         f"({size}; {doubt}). It fixed {column.counts['fixed']:,} and broke "
         f"{column.counts['broken']:,} of {effect['compared']:,} questions, at {cost}."
     )
@@ -118,8 +123,8 @@ def _mode(column: Column) -> str:
 
 def _cost(column: Column) -> str:
     rows = max(column.counts["questions"] - column.counts["failed"], 1)
-    calls, tokens = (column.usage[name] / rows for name in ("calls", "new_tokens"))
-    return f"{calls:.1f} model calls and {tokens:.0f} new tokens a question"
+    calls, read, made = (column.usage[n] / rows for n in ("calls", "prompt_tokens", "new_tokens"))
+    return f"{calls:.1f} calls, {read:,.0f} tokens in and {made:,.0f} out a question"
 
 
 def _figure(value: float, is_share: bool, sign: str = "") -> str:

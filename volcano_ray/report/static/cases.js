@@ -8,7 +8,7 @@ function caseList({ columns, cases, sampled }, photos) {
   const leastSupport = (each, column) => Math.min(1, ...answersOf(each, column).flatMap(({ trace }) => (trace.claims ?? []).map(({ support }) => support)));
   // By verdict where there is one, since two right answers may be worded differently.
   const differs = (each) => each.rows.some((row) => new Set(Object.values(row.answers).map(({ right, answer }) => right ?? answer)).size > 1);
-  const checking = columns.findLastIndex(({ texts }) => texts.some(Boolean));
+  const checking = columns.findLastIndex(({ claims }) => claims.some(Boolean));
 
   const menu = (label, options) => el("select", { ariaLabel: label, hidden: options.length < 2 }, options.map(([value, text]) => el("option", text, { value })));
   const groups = [...new Set(cases.flatMap((each) => each.groups))].sort();
@@ -55,7 +55,7 @@ function caseList({ columns, cases, sampled }, photos) {
     }
     found = view.case ? cases.filter((each) => each.id === view.case) : having(view.state);
     if (view.sort) found = found.map((each) => [leastSupport(each, column), each]).sort(([a], [b]) => a - b).map(([, each]) => each);
-    if (checking >= 0) kept.value = whatItKeeps(columns[column].texts.some(Boolean) ? columns[column] : columns[checking], +controls.threshold.value);
+    if (checking >= 0) kept.value = whatItKeeps(columns[column].claims.some(Boolean) ? columns[column] : columns[checking], +controls.threshold.value);
     list.replaceChildren();
     extend();
   }
