@@ -8,7 +8,7 @@ import pytest
 from tests.support.data import photo
 from tests.support.scoring import command, read, score, write
 from tests.support.servers import serving_chat
-from volcano_ray import InputError
+from volcano_ray import InputError, VolcanoError
 from volcano_ray.core.extraction import read_number
 from volcano_ray.eval.scoring.task import Sources
 from volcano_ray.eval.tasks.qa import Qa
@@ -195,3 +195,14 @@ def test_several_modes_share_a_run_and_are_paired(tmp_path, toy_folder, toy):
     with pytest.raises(InputError, match="--top-k was 0 and is now 5"):
         command(*arguments, "--top-k", 5)
     assert json.loads((tmp_path / "run/run.json").read_text())["method_sources"]["always"]
+
+
+def test_a_judge_has_no_token_limit_and_an_empty_account_stops_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    data = data_of(tmp_path, [KINDS[9][0]])
+    error = {"message": "Out of credit", "type": "insufficient_quota", "code": "insufficient_quota"}
+    with serving_chat(lambda *_: (429, json.dumps({"error": error}))) as judge:
+        flags = "--judge-model", "m", "--judge-endpoint", judge.url
+        with pytest.raises(VolcanoError, match="no quota left"):
+            score("qa", data, answers_of(tmp_path, ["A settee."]), *flags)
+    assert not judge.requests[0].keys() & {"max_tokens", "max_completion_tokens"}
