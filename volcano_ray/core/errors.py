@@ -25,6 +25,10 @@ class NoScores(SampleError):
     """An endpoint gives no log-probabilities, so it cannot score continuations."""
 
 
+class TemplateRefuses(SampleError):
+    """A model's chat template raised an error, as some do at a system prompt."""
+
+
 class TooLong(SampleError):
     """A prompt does not fit the model's context."""
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 from volcano_ray.core.chat import Answer, Conversation, Generator, Request, Sampling
+from volcano_ray.core.errors import TemplateRefuses
 from volcano_ray.core.method import method
 from volcano_ray.methods.vcd import Contrast, Strength
 
@@ -20,5 +21,12 @@ async def icd(
     disturbance: Annotated[str, "The second context's system prompt."] = CONFUSED,
 ) -> Answer[Any]:
     """Contrasts the model with itself when told that it is confused. It is a baseline."""
-    asked = Request((chat, replace(chat, system=disturbance)), sampling, Contrast(contrast))
-    return Answer((await model.generate(asked)).text)
+
+    async def against(disturbed: Conversation) -> Answer[Any]:
+        asked = Request((chat, disturbed), sampling, Contrast(contrast))
+        return Answer((await model.generate(asked)).text)
+
+    try:
+        return await against(replace(chat, system=disturbance))
+    except TemplateRefuses:  # Mistral's has no system role
+        return await against(chat.asking(f"{disturbance} {chat.question}"))

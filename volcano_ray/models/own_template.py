@@ -8,7 +8,7 @@ from uuid import uuid4
 from jinja2 import TemplateError
 
 from volcano_ray.core.chat import Conversation
-from volcano_ray.core.errors import SampleError
+from volcano_ray.core.errors import SampleError, TemplateRefuses
 from volcano_ray.models.prompt import Layouts, Piece
 from volcano_ray.models.text import TextCodec
 
@@ -29,8 +29,8 @@ def messages_of(chat: Conversation) -> list[dict[str, Any]]:
     ]
 
 
-def refused(error: TemplateError) -> SampleError:
-    return SampleError(f"the model's chat template refuses this conversation: {error}")
+def refused(error: TemplateError) -> TemplateRefuses:
+    return TemplateRefuses(f"the model's chat template refuses this conversation: {error}")
 
 
 class OwnTemplate:
