@@ -15,7 +15,7 @@ from volcano_ray import InputError
 from volcano_ray.builders.build import Build, digest
 from volcano_ray.builders.coco import Annotations
 from volcano_ray.builders.critiques import Attempt, Item, leaks
-from volcano_ray.builders.feedback import _cases
+from volcano_ray.builders.questions import critiqued
 from volcano_ray.builders.quiz import Quiz
 from volcano_ray.core import phrases
 from volcano_ray.data.regions import read_regions
@@ -109,6 +109,7 @@ def test_feedback_from_annotations_is_true_and_balanced(head, coco, truth, tmp_p
 
     with serving_chat(student) as server:
         flags = [*coco, "--limit", 9, "--out", tmp_path, "--endpoint", server.url, "--model", "m"]
+        flags.append("--no-descriptions")
         head.submit("--", "jobs/build_feedback.py", *flags)
     built = built_in(tmp_path)
     assert built["right"] == built["wrong"] > min(built["student_right"], built["student_wrong"])
@@ -167,7 +168,7 @@ def test_an_unread_answer_gets_no_verdict_even_from_a_saved_build(tmp_path, monk
     expected |= {"unread": [("Yes.", True), ("No.", False)]} if balance else {}
     for is_resumed in (False, True):
         build = Build(folder, "build-feedback", None, Mock())
-        cases, counts = _cases(build, attempts, 0, is_taught=False, balance=balance)
+        cases, counts = critiqued(build, attempts, 0, is_taught=False, balance=balance)
         assert {id: [(c["initial"], c["is_right"]) for c in cases[id]] for id in cases} == expected
         assert counts == {"student_right": 1, "student_wrong": 1, "student_unread": 1}
         summary = build.finish(3, {"feedback.json": b"[]"})

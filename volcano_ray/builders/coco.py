@@ -3,14 +3,15 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice, permutations
-from typing import Any
+from typing import Any, Self
 
 from volcano_ray.core import phrases, storage
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.extraction import mentioned
+from volcano_ray.data.photos import image_stem, is_photo
 from volcano_ray.data.tables import read_rows
 
 Drop = Callable[[str, str], None]  # takes an id, and why it is left out
@@ -34,6 +35,11 @@ class Photo:
             room[name] += (right - left) * (bottom - top)
         return sorted(room, key=lambda name: -room[name])
 
+    @property
+    def objects(self) -> Sequence[object]:
+        """All that is known of them, for a teacher."""
+        return self.boxes
+
     def count(self, thing: str) -> int | None:
         number = sum(name == thing for name, _ in self.boxes)
         return None if thing in self.crowds or number > MOST_COUNTED else number
@@ -49,6 +55,24 @@ class Photo:
         return phrases.listed([self.amount(thing) for thing in things])
 
 
+@dataclass
+class ListedPhoto(Photo):
+    """One whose objects are known by name alone."""
+
+    names: list[str] = field(default_factory=list)
+
+    @property
+    def things(self) -> list[str]:
+        return self.names
+
+    @property
+    def objects(self) -> Sequence[object]:
+        return self.names
+
+    def amount(self, thing: str) -> str:
+        return phrases.with_article(thing)
+
+
 @dataclass(frozen=True)
 class Statistics:
     """How often categories occur, alone and together, over all the annotated photos."""
@@ -56,6 +80,15 @@ class Statistics:
     categories: list[str]
     photos_with: Counter[str]
     photos_with_both: Counter[tuple[str, str]]
+
+    @classmethod
+    def of(cls, photos: Iterable[Photo], categories: Iterable[str]) -> Self:
+        held = [photo.things for photo in photos]
+        return cls(
+            list(categories),
+            Counter(thing for things in held for thing in things),
+            Counter(pair for things in held for pair in permutations(things, 2)),
+        )
 
     def absent(self, photo: Photo) -> list[str]:
         """The categories that are neither marked nor named in a caption, the commonest first."""
@@ -71,10 +104,11 @@ class Statistics:
 
 
 class Annotations:
-    """Instances and captions in COCO's format, or LLaVA's lines of captions and boxes."""
+    """COCO's instances and captions, LLaVA's lines of them, or a map from photo to objects."""
 
     def __init__(self, locations: Iterable[str]) -> None:
         self._photos: dict[str, Photo] = {}
+        self._listed: dict[str, ListedPhoto] = {}  # by the map's own keys
         self._categories: dict[str, None] = {}
         files = [storage.absolute(location) for location in locations]
         for file in dict.fromkeys([*files, *filter(storage.exists, map(_captions_beside, files))]):
@@ -82,7 +116,10 @@ class Annotations:
             self._marked = {(p.file, name) for p in self._photos.values() for name, _ in p.boxes}
             for place, cells in read_rows(file, ()):
                 try:
-                    self._add_line(cells) if "instances" in cells else self._add_coco(cells)
+                    if is_object_map(cells):
+                        self._add_map(cells)
+                    else:
+                        self._add_line(cells) if "instances" in cells else self._add_coco(cells)
                 except (
                     KeyError,
                     TypeError,
@@ -94,30 +131,46 @@ class Annotations:
                     raise InputError(f"{place} is not in COCO's format: {cause}") from error
 
     def find(self, image: str) -> Photo | None:
-        return self._photos.get(_key(image))
+        marked = self._photos.get(_key(image))
+        key = next((key for key in _map_keys(image) if key in self._listed), None)
+        if key is None or (marked and marked.boxes):
+            return marked
+        return replace(self._listed[key], file=image, captions=marked.captions if marked else [])
 
     def photos_in(self, folder: str, limit: int | None, drop: Drop) -> dict[str, Photo]:
         """By file name, those that the folder holds and that have objects."""
         if not storage.is_folder(folder):
             raise InputError(f"{folder} is not a folder: give the photos with --images")
         files = set(storage.list_files(folder, recursive=True))
-        if not any(photo.file in files for photo in self._photos.values()):
+        photos = {photo.file: photo for photo in self._photos.values()} | self._listed_in(files)
+        if files.isdisjoint(photos):
             raise InputError(f"{folder} holds none of the annotated photos: give --images")
 
         def is_usable(photo: Photo) -> bool:
-            if photo.file not in files or not photo.boxes:
+            if photo.file not in files or not photo.things:
                 drop(photo.file, "no annotated object" if photo.file in files else "no image file")
-            return photo.file in files and bool(photo.boxes)
+            return photo.file in files and bool(photo.things)
 
-        return {p.file: p for p in islice(filter(is_usable, self._photos.values()), limit)}
+        return {p.file: p for p in islice(filter(is_usable, photos.values()), limit)}
 
     def statistics(self) -> Statistics:
-        held = [photo.things for photo in self._photos.values()]
-        return Statistics(
-            list(self._categories),
-            Counter(thing for things in held for thing in things),
-            Counter(pair for things in held for pair in permutations(things, 2)),
-        )
+        return Statistics.of([*self._photos.values(), *self._listed.values()], self._categories)
+
+    def _listed_in(self, files: Iterable[str]) -> dict[str, Photo]:
+        """The map's photos, by their files. One with no file keeps its key."""
+        file_of: dict[str, str] = {}
+        for file in sorted(filter(is_photo, files)) if self._listed else ():
+            key = next((key for key in _map_keys(file) if key in self._listed), None)
+            if key is not None and file_of.setdefault(key, file) != file:
+                raise InputError(f"{file_of[key]} and {file} are both the photo {key}: rename one")
+        found = {file: photo for file in file_of.values() if (photo := self.find(file))}
+        return found | {key: each for key, each in self._listed.items() if key not in file_of}
+
+    def _add_map(self, cells: dict[str, list[str]]) -> None:
+        for key, names in cells.items():
+            photo = self._listed.setdefault(key.strip(), ListedPhoto(key.strip()))
+            photo.names = list(dict.fromkeys(filter(None, map(str.strip, photo.names + names))))
+            self._categories |= dict.fromkeys(photo.names)
 
     def _photo(self, file: str) -> Photo:
         return self._photos.setdefault(_key(file), Photo(file))
@@ -147,6 +200,19 @@ class Annotations:
         boxes = ((each["category"], each["bbox"]) for each in cells["instances"])
         photo.boxes += [box for box in boxes if (photo.file, box[0]) not in self._marked]
         self._categories |= dict.fromkeys(photo.things)
+
+
+def is_object_map(cells: Mapping[str, Any]) -> bool:
+    lists = cells.values()
+    is_lists = all(isinstance(each, list) for each in lists)
+    return is_lists and any(lists) and all(isinstance(n, str) for names in lists for n in names)
+
+
+def _map_keys(file: str) -> list[str]:
+    """What a map may call a photo: its path, name or stem, or its id in COCO."""
+    key = _key(file)
+    ids = [key, str(int(key))] if key.isdecimal() else []
+    return [file, os.path.basename(file), image_stem(file), *ids]
 
 
 def _key(file: str) -> str:

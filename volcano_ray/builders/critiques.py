@@ -92,7 +92,7 @@ async def _by_teacher(attempt: Attempt, ask: Ask) -> dict[str, Any]:
     gold = gold_like(item, initial)
     material = {
         "Captions": item.photo.captions,
-        "Objects": item.photo.boxes,
+        "Objects": item.photo.objects,
         "Question": item.question,
         "Reference answer": gold,
     }

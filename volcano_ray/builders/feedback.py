@@ -3,182 +3,183 @@
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from volcano_ray.batch.run import run
+from volcano_ray.builders import descriptions
 from volcano_ray.builders.build import Build, building, digest
-from volcano_ray.builders.coco import Annotations, Drop
-from volcano_ray.builders.critiques import Attempt, Item, critique, critique_as_read, gold_like
-from volcano_ray.builders.quiz import quizzes
+from volcano_ray.builders.coco import Annotations, Drop, Photo, Statistics
+from volcano_ray.builders.critiques import Attempt, Item, gold_like
+from volcano_ray.builders.descriptions import Case, Description
+from volcano_ray.builders.questions import critiqued, first_turns, quiz_items
 from volcano_ray.builders.sources import Sources
-from volcano_ray.builders.teacher import Teacher
-from volcano_ray.core import phrases
+from volcano_ray.builders.student import Student
+from volcano_ray.builders.teacher import SELF, Teacher
+from volcano_ray.builders.truth import Truth
+from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError
-from volcano_ray.core.sample import Sample
-from volcano_ray.core.settings import ModelSettings
-from volcano_ray.data.conversations import one_turn, read_conversations
-from volcano_ray.data.questions import Questions
+from volcano_ray.data.conversations import LOSS_GROUP, one_turn, read_conversations
+from volcano_ray.data.formats import read_text
+from volcano_ray.data.photos import is_photo
 from volcano_ray.eval.scoring.task import json_file
-from volcano_ray.methods.settings import MethodSettings
+from volcano_ray.methods.claims import VERIFY_MIN_SUPPORT
 from volcano_ray.methods.volcano.decide import without_format_instruction
 from volcano_ray.methods.volcano.prompts import StagePrompts
-from volcano_ray.runtime.watcher import Watcher
+
+# Beside annotations, `verify` only removes what is more likely false than true.
+_MIN_SUPPORT_WITH_ANNOTATIONS = 0.4
+_COMMON = 100  # so many of the student's commonest objects stand in for categories
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lessons:
+    """What to teach. None of it is part of a build's identity: it only rewrites the result."""
+
+    by_self: bool = False
+    descriptions: bool = True
+    decide: bool = True
+    balance: bool = True
+    synonyms: str | None = None
+    min_support: float | None = None
+
+
+class Topic(NamedTuple):
+    """A question about a photo, with its right answer and the critiques of other answers."""
+
+    kind: str
+    image: str
+    question: str
+    gold: str
+    cases: list[Case]
 
 
 def build_feedback(
-    sources: Sources,
-    teacher: Teacher | None,
-    model: ModelSettings,
-    method: MethodSettings,
-    *,
-    decide: bool,
-    balance: bool,
-    out: str | None,
-    replicas: int | None,
-    watcher: Watcher,
+    sources: Sources, teacher: Teacher | None, student: Student, lessons: Lessons, out: str | None
 ) -> dict[str, Any]:
     drops: list[tuple[str, str]] = []
-    items = _items(sources, teacher, lambda *drop: drops.append(drop))
-    chosen = {"data": digest(items), "seed": sources.seed}
-    with building("build-feedback", chosen, drops, out, teacher, watcher) as build:
-        if not items:
-            return build.finish(len(drops), {})
-        questions = Questions(sources.image_folder)
-        for id, item in items.items():
-            questions.add(Sample.asking(id, item.image, item.question, {}), id)
-        questions.check(images_given=bool(sources.images))
-        answered = run(
-            *("student", questions, model, method),
-            out=f"{build.folder.location}/student",
-            replicas=replicas,
-            watcher=watcher,
-        )
-        attempts = {}
-        for (id, item), outcome in zip(items.items(), answered.outcomes, strict=True):
-            if outcome.answer:
-                attempts[id] = Attempt(item, outcome.answer)
-            else:
-                build.drop(id, "the student gave no answer", outcome.error)
-        cases, counts = _cases(
-            build, attempts, sources.seed, is_taught=bool(teacher), balance=balance
-        )
-        records = [
-            (stage, one_turn(f"{id}-{index}-{name}", items[id].image, asked, answer))
-            for id in cases
-            for index, case in enumerate(cases[id])
-            for stage, name, asked, answer in _stages(items[id], case, StagePrompts())
-            if decide or stage != "decide"
-        ]
-        gold = [
-            one_turn(id, item.image, item.question, gold_like(item, answer))
-            for id, (item, answer, _) in attempts.items()
-        ]
-        verdicts = Counter(case["is_right"] for each in cases.values() for case in each)
-        files = {"feedback.json": [record for _, record in records], "gold.json": gold}
-        return build.finish(
-            len(items) + len(drops),
-            {name: json_file(each) for name, each in files.items()} if records else {},
-            sources.image_folder,
-            **Counter(stage for stage, _ in records),
-            gold=len(gold),
-            right=verdicts[True],
-            wrong=verdicts[False],
-            **counts,
-        )
+    synonyms = read_text(storage.absolute(lessons.synonyms)) if lessons.synonyms else ""
+    items: dict[str, Item]
+    if lessons.by_self:
+        photos, statistics, items = _unlabelled(sources), Statistics.of((), ()), {}
+    else:
+        photos, statistics, items = _annotated(sources, teacher, lambda *drop: drops.append(drop))
+    data = digest([SELF, photos] if lessons.by_self else items or photos)
+    chosen = {"data": data, "seed": sources.seed}
+    with building("build-feedback", chosen, drops, out, teacher, student.watcher) as build:
+        shown = [image for image, photo in photos.items() if photo.things or lessons.by_self]
+        asked = {
+            image: random.Random(f"{sources.seed} {image}").choice(descriptions.WORDINGS)
+            for image in (shown if lessons.descriptions else ())
+        }
+        described = student.descriptions(build, asked)
+        least = VERIFY_MIN_SUPPORT if lessons.by_self else _MIN_SUPPORT_WITH_ANNOTATIONS
+        least = least if lessons.min_support is None else lessons.min_support
+        truth = Truth(statistics, synonyms, least)
+        if lessons.by_self:
+            photos = {image: each.as_photo(image) for image, each in described.items()}
+            seen = Counter(thing for photo in photos.values() for thing in photo.things)
+            statistics = Statistics.of(photos.values(), dict(seen.most_common(_COMMON)))
+            items = quiz_items(photos, statistics, sources)
+        topics, counts = _on_questions(build, items, student, lessons, bool(teacher), sources.seed)
+        counts.update(descriptions_right=0, descriptions_wrong=0)
+        for image, description in described.items():
+            cases = _on_description(description, photos[image], truth, statistics, sources.seed)
+            counts["descriptions_right" if cases[0]["is_right"] else "descriptions_wrong"] += 1
+            topics[f"{image}-description"] = Topic(
+                *("description", image, asked[image], cases[0]["revision"]),
+                cases if lessons.balance else cases[:1],
+            )
+        files = _files(topics, counts, decide=lessons.decide)
+        samples = len(items) + len(asked) + len(drops)
+        return build.finish(samples, files, sources.image_folder, **counts)
 
 
-def _items(sources: Sources, teacher: Teacher | None, drop: Drop) -> dict[str, Item]:
+def _unlabelled(sources: Sources) -> dict[str, Photo]:
+    folder = sources.image_folder
+    files = storage.list_files(folder, recursive=True) if storage.is_folder(folder) else ()
+    visible = (file for file in files if not any(p.startswith(".") for p in file.split("/")))
+    if not (names := sorted(filter(is_photo, visible))[: sources.limit]):
+        raise InputError(f"{folder} is not a folder of photos")
+    return {name: Photo(name) for name in names}
+
+
+def _annotated(
+    sources: Sources, teacher: Teacher | None, drop: Drop
+) -> tuple[dict[str, Photo], Statistics, dict[str, Item]]:
     if sources.data_is_annotations():
         annotations = Annotations([sources.data, *sources.annotations])
-        photos = annotations.photos_in(sources.image_folder, sources.limit, drop)
+        photos, turns = annotations.photos_in(sources.image_folder, sources.limit, drop), None
+    elif sources.annotations:
+        annotations = Annotations(sources.annotations)
+        turns = first_turns(sources, annotations, drop, is_taught=bool(teacher))
+        photos = {item.image: item.photo for item in turns.values()}
     else:
-        records = list(
-            islice(read_conversations(sources.data, sources.image_column), sources.limit)
-        )
-        if not sources.annotations:
-            raise InputError("conversations need --annotations: their photos' objects or captions")
-        annotations, first_turns = Annotations(sources.annotations), {}
-        for number, record in enumerate(records):
-            image = record.images[0] if len(record.images) == 1 else None
-            photo = annotations.find(image) if isinstance(image, str) else None
-            if len(record.messages) < 2 or not all(m.text for m in record.messages[:2]):
-                drop(str(record.id), record.error or "no question and answer")
-            elif photo is None or not (photo.boxes or (teacher and photo.captions)):
-                drop(str(record.id), "no annotations" if image else "not about one image")
-            else:  # LLaVA's ids repeat
-                question, gold = (message.text for message in record.messages[:2])
-                first_turns[f"{record.id}-{number}"] = Item(str(image), question, gold, photo)
-        if teacher:
-            return first_turns
-        photos = {item.image: item.photo for item in first_turns.values()}
+        next(read_conversations(sources.data, sources.image_column), None)  # is it of another kind?
+        raise InputError("conversations need --annotations: their photos' objects or captions")
     statistics = annotations.statistics()
-    return {
-        f"{image}-{number}": Item(image, f"{q.question}\n{phrases.SHORT_ANSWER}", q.gold, photo, q)
-        for image, photo in photos.items()
-        for number, q in enumerate(quizzes(photo, statistics, sources.pairs, sources.seed))
+    if teacher and turns is not None:
+        return photos, statistics, turns
+    return photos, statistics, quiz_items(photos, statistics, sources)
+
+
+def _on_questions(
+    build: Build,
+    items: Mapping[str, Item],
+    student: Student,
+    lessons: Lessons,
+    is_taught: bool,
+    seed: int,
+) -> tuple[dict[str, Topic], Counter[str]]:
+    attempts = {}
+    for id, answer in student.answers(build, items).items():
+        item = items[id]
+        if lessons.by_self and item.quiz and item.quiz.read(answer) != item.gold:
+            build.drop(id, "the student's answer and its description disagree")
+        else:
+            attempts[id] = Attempt(item, answer)
+    cases, counts = critiqued(build, attempts, seed, is_taught=is_taught, balance=lessons.balance)
+    topics = {
+        id: Topic("question", item.image, item.question, gold_like(item, answer), cases.get(id, []))
+        for id, (item, answer, _) in attempts.items()
     }
+    verdicts = Counter(case["is_right"] for each in cases.values() for case in each)
+    return topics, Counter(gold=len(topics), right=verdicts[True], wrong=verdicts[False], **counts)
 
 
-def _cases(
-    build: Build, attempts: Mapping[str, Attempt], seed: int, *, is_taught: bool, balance: bool
-) -> tuple[dict[str, list[Any]], dict[str, int]]:
-    """Each question's critiques, and how the student did. What was not read gets no verdict."""
-    unread = []
-    if is_taught:
-        made = build.make("critiques", critique, attempts)
-    else:
-        read = {
-            id: (each, said)
-            for id, each in attempts.items()
-            if (said := each.item.quiz and each.item.quiz.read(each.answer))
-        }
-        unread = [id for id in attempts if id not in read]
-        made = build.make("critiques", critique_as_read, read)
-    cases = {id: [case] for id, case in made.items()}
-    if balance:
-        for id, case in build.make(
-            "opposites", critique, _opposites(attempts, cases, seed)
-        ).items():
-            cases[id].append(case)
-        for stage, as_right in (("made-right", True), ("made-wrong", False)) if unread else ():
-            stand_ins = {id: attempts[id]._replace(as_right=as_right) for id in unread}
-            for id, case in build.make(stage, critique, stand_ins).items():
-                cases.setdefault(id, []).append(case)
-    else:
-        for id in unread:
-            build.drop(id, "the student's answer could not be read")
-    right = sum(case["is_right"] for case in made.values())
-    return cases, {
-        "student_right": right,
-        "student_wrong": len(made) - right,
-        "student_unread": len(unread),
-    }
+def _on_description(
+    description: Description, photo: Photo, truth: Truth, statistics: Statistics, seed: int
+) -> list[Case]:
+    own = descriptions.on_own_text(description, photo, truth)
+    draw = random.Random(f"{seed} {photo.file} twin")
+    twin = descriptions.on_twin(own["revision"], statistics.absent(photo), draw)
+    return [own, twin] if twin else [own]
 
 
-def _opposites(
-    attempts: Mapping[str, Attempt], cases: Mapping[str, list[Any]], seed: int
-) -> dict[str, Attempt]:
-    """Chooses the questions that balance the data.
-
-    Some questions get a second initial answer, until as many are wrong as right.
-    """
-    right = [id for id in cases if cases[id][0]["is_right"]]
-    wrong = [id for id in cases if not cases[id][0]["is_right"]]
-    most, least = sorted((right, wrong), key=len, reverse=True)
-    drawn = sorted(most, key=lambda id: random.Random(f"{seed} {id}").random())
-    return {id: attempts[id]._replace(as_right=most is wrong) for id in drawn[len(least) :]}
+def _files(topics: Mapping[str, Topic], counts: Counter[str], *, decide: bool) -> dict[str, bytes]:
+    """None, if there is no feedback. Each stage's records are added to `counts`."""
+    files: dict[str, list[Any]] = {"feedback.json": [], "gold.json": [], "corrected.json": []}
+    for id, topic in topics.items():
+        plain = files["gold.json" if topic.kind == "question" else "corrected.json"]
+        record = one_turn(id, topic.image, topic.question, topic.gold)
+        plain.append(record | {LOSS_GROUP: topic.kind})
+        for index, case in enumerate(topic.cases):
+            for stage, name, asked, answer in _stages(topic.question, case, StagePrompts()):
+                if decide or stage != "decide":
+                    counts[stage] += 1
+                    record = one_turn(f"{id}-{index}-{name}", topic.image, asked, answer)
+                    files["feedback.json"].append(record | {LOSS_GROUP: f"{topic.kind} {stage}"})
+    return {name: json_file(each) for name, each in files.items()} if files["feedback.json"] else {}
 
 
 def _stages(
-    item: Item, case: Mapping[str, Any], prompts: StagePrompts
+    question: str, case: Case, prompts: StagePrompts
 ) -> Iterator[tuple[str, str, str, str]]:
     """Each record's stage, name, question and answer."""
-    texts = {"question": item.question, "best": case["initial"], "feedback": case["feedback"]}
+    texts = {"question": question, "best": case["initial"], "feedback": case["feedback"]}
     yield "critique", "critique", prompts.critique.format(**texts), case["feedback"]
     yield "revise", "revise", prompts.revise.format(**texts), case["revision"]
     if options := case["options"]:
-        question = without_format_instruction(item.question)
+        question = without_format_instruction(question)
         for letter, (one, other) in (("A", options), ("B", options[::-1])):
             asked = prompts.decide.format(question=question, one=one, other=other)
             yield "decide", f"decide-{letter}", asked, letter

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from volcano_ray.builders.coco import is_object_map
 from volcano_ray.core import storage
 from volcano_ray.data.conversations import image_root
 from volcano_ray.data.tables import read_rows
@@ -16,6 +17,7 @@ class Sources:
     annotations: Sequence[str] = ()
     limit: int | None = None
     pairs: int = 3  # of a present and an absent object, for each photo
+    quizzed: int | None = None  # photos that get such questions
     seed: int = 0
 
     @property
@@ -24,4 +26,5 @@ class Sources:
 
     def data_is_annotations(self) -> bool:
         first = next(read_rows(storage.absolute(self.data), ()), None)
-        return first is not None and bool(first.cells.keys() & {"annotations", "instances"})
+        cells = first.cells if first else {}
+        return bool(cells.keys() & {"annotations", "instances"}) or is_object_map(cells)

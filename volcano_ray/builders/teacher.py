@@ -10,7 +10,7 @@ from volcano_ray.backends.reply_cache import TEMPERATURES, ReplyCache, quoted
 from volcano_ray.core.errors import EmptyReply
 from volcano_ray.core.settings import ModelSettings
 
-ANNOTATIONS = "annotations"  # the teacher that needs no model
+ANNOTATIONS, SELF = "annotations", "self"  # the teachers that need no other model
 Reply = dict[str, Any]
 
 

@@ -33,39 +33,70 @@ Seed = Annotated[int, typer.Option(help="For the choice of objects.")]
 @with_flags("Teacher", "Model")
 def feedback(
     chosen: Chosen,
-    data: Annotated[str, typer.Option(help="COCO's annotations, or LLaVA's conversations.")],
+    data: Annotated[
+        str | None,
+        typer.Option(
+            help="COCO's annotations, a map from photo to objects, or LLaVA's conversations."
+        ),
+    ] = None,
     images: Images = None,
     image_column: ImageColumn = None,
     out: Out = None,
     annotations: Annotations = None,
+    synonyms: Annotated[
+        str | None, typer.Option(help="Other names for the categories, as in CHAIR's file.")
+    ] = None,
     limit: Limit = None,
     pairs: Pairs = 3,
+    quizzed: Annotated[
+        int | None, typer.Option(min=0, help="Ask short questions of only the first N photos.")
+    ] = None,
     seed: Seed = 0,
+    descriptions: Annotated[
+        bool | None,
+        typer.Option(help="Correct a description of each photo. On, unless a model teaches."),
+    ] = None,
+    min_support: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="For unannotated objects. Default: 0.4, or 0.8 with self."),
+    ] = None,
     decide: Annotated[
         bool, typer.Option(help="Write decide records, which the paper lacks.")
     ] = True,
-    balance: Annotated[bool, typer.Option(help="Add answers until half are wrong.")] = True,
+    balance: Annotated[bool, typer.Option(help="Add made-up answers, right and wrong.")] = True,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="For the student's answers.")] = 512,
     replicas: Replicas = None,
     json: Json = False,
 ) -> None:
     """Critique, revise and decide records for `train`. --model is the student."""
-    from volcano_ray.builders.feedback import build_feedback
+    from volcano_ray.builders.feedback import Lessons, build_feedback
+    from volcano_ray.builders.student import Student
+    from volcano_ray.builders.teacher import SELF
 
+    teacher, by_self = _teacher(chosen), chosen.given.get("teacher") == SELF
+    if by_self and (data or annotations or not images or descriptions is False):
+        raise InputError("--teacher self describes the photos of --images, and takes no --data")
+    if not (by_self or data):
+        raise InputError("give --data, or --teacher self for photos with no annotations")
+    sources = _sources(data or "", images, annotations, limit, pairs, seed)
+    sources = replace(sources, image_column=image_column, quizzed=quizzed)
+    lessons = Lessons(
+        by_self=by_self,
+        descriptions=teacher is None if descriptions is None else descriptions,
+        decide=decide,
+        balance=balance,
+        synonyms=synonyms,
+        min_support=min_support,
+    )
     with watching() as watcher:
-        summary = build_feedback(
-            replace(
-                _sources(data, images, annotations, limit, pairs, seed), image_column=image_column
-            ),
-            _teacher(chosen),
-            chosen.model(),
-            chosen.method(mode="direct", max_new_tokens=max_new_tokens),
-            decide=decide,
-            balance=balance,
-            out=out,
+        student = Student(
+            model=chosen.model(),
+            max_new_tokens=max_new_tokens,
+            sources=sources,
             replicas=replicas,
             watcher=watcher,
         )
+        summary = build_feedback(sources, teacher, student, lessons, out)
     _conclude(summary, json)
 
 
@@ -86,7 +117,10 @@ def snowball(
 ) -> None:
     """Conversations with a false history, for `eval snowball` and `eval wpi`."""
     from volcano_ray.builders.snowball import build_snowball
+    from volcano_ray.builders.teacher import SELF
 
+    if chosen.given.get("teacher") == SELF:
+        raise InputError("--teacher self is only for `build feedback`")
     sources = _sources(data, images, annotations, limit, pairs, seed)
     with watching() as watcher:
         summary = build_snowball(sources, _teacher(chosen), out, watcher)
@@ -95,7 +129,7 @@ def snowball(
 
 @app.command()
 def pope(
-    data: Annotated[str, typer.Option(help="Annotations in COCO's format.")],
+    data: Annotated[str, typer.Option(help="COCO's annotations, or a map from photo to objects.")],
     images: Images = None,
     out: Out = None,
     limit: Limit = None,
@@ -122,10 +156,10 @@ def _sources(
 
 
 def _teacher(chosen: Chosen) -> Teacher | None:
-    from volcano_ray.builders.teacher import ANNOTATIONS, Teacher
+    from volcano_ray.builders.teacher import ANNOTATIONS, SELF, Teacher
 
     given = chosen.prefixed("teacher_")
-    if (name := chosen.given.get("teacher", ANNOTATIONS)) != ANNOTATIONS:
+    if (name := chosen.given.get("teacher", ANNOTATIONS)) not in (ANNOTATIONS, SELF):
         return Teacher(name, **given)
     if "endpoint" in given:
         raise InputError("--teacher-endpoint needs --teacher, the model's name on that server")

@@ -105,7 +105,7 @@ _JUDGE_FLAGS: dict[str, tuple[Any, str]] = {
     "judge_concurrency": (int, "Requests at once. Default: 8."),
 }
 _TEACHER_FLAGS: dict[str, tuple[Any, str]] = {
-    "teacher": (str, "A model's name, or `annotations`, the default, which needs no model."),
+    "teacher": (str, "`annotations`, the default; a model's name; or, for feedback, `self`."),
     "teacher_endpoint": (str, "Default: OpenAI's. Another host's key is TEACHER_API_KEY."),
     "teacher_concurrency": (int, "Requests at once. Default: 8."),
 }

@@ -19,6 +19,7 @@ from volcano_ray.core.sample import (
 )
 from volcano_ray.data.tables import Renaming, its_columns, read_rows
 
+LOSS_GROUP = "loss_group"  # a record's kind. Each gets a share of the loss by its records
 _TURNS = ("conversations", "messages")
 _ASKS = ("human", "user")
 _ANSWERS = ("gpt", "assistant")
@@ -35,7 +36,8 @@ def read_conversations(location: str, image_column: str | None = None) -> Iterat
             raise InputError(f"{said} {its_columns(row)}")
         id = str(cells.get("id", index))
         try:
-            yield Sample(id, *_messages(cells), columns={"place": place})
+            group = {LOSS_GROUP: str(cells[LOSS_GROUP])} if cells.get(LOSS_GROUP) else {}
+            yield Sample(id, *_messages(cells), columns={"place": place, **group})
         except InputError as error:
             yield Sample(id, columns={"place": place}, error=str(error))
 
