@@ -16,8 +16,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -29,12 +31,12 @@ import questions
 import synthetic
 import torch
 from measure import Figures
+from training_check import TrainingCheck
 from transformers_peer import TransformersPeer
 from workloads import Workload
 
 from volcano_ray.core.chat import Blend, Completion, Conversation, Request, Sampling, Token, Turn
 from volcano_ray.core.images import load_image
-from volcano_ray.core.sample import Sample
 from volcano_ray.core.settings import ModelSettings
 from volcano_ray.engine import cuda_faults, hardware
 from volcano_ray.engine.engine import Engine
@@ -45,9 +47,6 @@ from volcano_ray.methods.rvd import AdaptiveBlend
 from volcano_ray.models.families import family_of
 from volcano_ray.models.loading.checkpoint import open_checkpoint
 from volcano_ray.models.loading.weights import Weights
-from volcano_ray.train.model import load_trainable, optimiser_for
-from volcano_ray.train.packing import Tokeniser, pack_records
-from volcano_ray.train.recipe import Recipe
 
 _TIME_LIMIT = 450
 _RESERVED_FOR_PEERS = 120
@@ -209,34 +208,6 @@ def _blended(
     return blended if isinstance(blended, tuple) else (blended, None)
 
 
-def check_training(settings: ModelSettings, scratch: Path) -> Figures:
-    """One packed step: its loss is transformers', and it lowers the loss."""
-    device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
-    model = random_model("tiny", settings)
-    family = engine_for("tiny", replace(settings, kv_memory="10MB"), scratch).family
-    weights = Weights("the random model", {n: v.clone for n, v in model.state_dict().items()})
-    recipe = Recipe(learning_rate=1e-3)
-    trainable, tower = load_trainable(family, weights, recipe, device, dtype)
-    photos = questions.generate_photos(scratch, 2, seed=3)
-    asked = [(photo, text) for photo in photos for text in questions.OPEN_QUESTIONS]
-    records = [
-        Sample("", (Turn("user", text, (photo,)), Turn("assistant", text))) for photo, text in asked
-    ]
-    (pack,) = pack_records(records, Tokeniser(family, recipe.max_length), 4096)
-    peer, theirs = TransformersPeer(model, family, 1), 0.0
-    for photo, text in asked:
-        ids = [*family.answer_ids(text), family.end_ids[0]]
-        logits = peer.logits(Conversation((Turn("user", text, (load_image(photo),)),)), ids)
-        theirs -= float(logits.log_softmax(1)[range(len(ids)), ids].sum()) / len(pack.targets)
-    before = trainable(pack, tower.features(pack)) / len(pack.targets)
-    before.backward()
-    optimiser_for(trainable, recipe).step()
-    after = trainable(pack, tower.features(pack)).item() / len(pack.targets)
-    # Transformers' logits are cut to the real vocabulary here, and training's have the filler rows.
-    passed = abs(before.item() - theirs) < 0.15 and after < before.item() - 0.1
-    return {"passed": passed, "loss": before.item(), "transformers_loss": theirs, "after": after}
-
-
 def time_workloads(
     arguments: argparse.Namespace,
     settings: ModelSettings,
@@ -324,7 +295,12 @@ def main() -> int:
                 shapes[-1], settings, Path(folder)
             )
             wide = replace(settings, dtype="float32") if settings.dtype == "float16" else settings
-            results["checks"]["a training step"] = check_training(wide, Path(folder))
+            family = engine_for("tiny", replace(wide, kv_memory="10MB"), Path(folder)).family
+            training = TrainingCheck(random_model("tiny", wide), family, Path(folder))
+            results["checks"]["a training step"] = training.plain_step()
+            if find_spec("deepspeed"):
+                with redirect_stdout(sys.stderr):  # DeepSpeed logs there
+                    results["checks"]["a ZeRO-3 step"] = training.zero_step()
             if not all(check["passed"] for check in results["checks"].values()):
                 return 1
             time_workloads(

@@ -1,8 +1,8 @@
-# `ray up cluster/aws.yaml`: a CPU head, and spot GPU workers that scale from zero.
+# `ray up cluster/aws.yaml`: a CPU head, spot GPU workers and a training node, which scale from zero.
 # Fill in REGISTRY, AMI_ID, EFS_ID, SECURITY_GROUP and INSTANCE_PROFILE. docs/cluster.md has the steps.
 cluster_name: volcano-ray
 auth_mode: token
-max_workers: 8
+max_workers: 9
 upscaling_speed: 2.0
 idle_timeout_minutes: 5
 
@@ -46,6 +46,16 @@ available_node_types:
       SecurityGroupIds: [SECURITY_GROUP]
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
+      IamInstanceProfile: {Name: INSTANCE_PROFILE}
+  training: # only `train` asks for this resource
+    resources: {CPU: 96, GPU: 8, training: 8}
+    min_workers: 0
+    max_workers: 1
+    node_config:
+      InstanceType: p4d.24xlarge # eight A100s of 40 GB on NVLink, and 1,152 GB
+      ImageId: AMI_ID
+      SecurityGroupIds: [SECURITY_GROUP]
+      BlockDeviceMappings: *disk
       IamInstanceProfile: {Name: INSTANCE_PROFILE}
 
 initialization_commands:

@@ -12,7 +12,7 @@ from tests.support.data import ROOT
 from tests.support.older_stack import numpy_for_interpreter, older_python
 from tests.support.processes import python
 
-ABSENT = ("ray", "pydantic", "openai", "pyarrow", "typer", "skimage")
+ABSENT = ("ray", "pydantic", "openai", "pyarrow", "typer", "skimage", "deepspeed")
 WATCHER = f"""
 import atexit, pathlib, sys
 
@@ -70,7 +70,7 @@ def test_ruff_holds_every_file_that_gpu_check_loads_to_python_3_12(watched):
     assert (
         ROOT / "volcano_ray/models/families/llava.py" in files
     )  # it is imported inside a function
-    assert not is_held_to_3_12(ROOT / "volcano_ray/train/zero.py")
+    assert not is_held_to_3_12(ROOT / "volcano_ray/train/run.py")
     assert [file for file in files if not is_held_to_3_12(file)] == []
 
 

@@ -4,6 +4,7 @@ import inspect
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import psutil
 import pytest
 import torch
 from torch.nn import functional
@@ -30,6 +31,10 @@ def test_ray_data_keeps_block_statistics_where_we_trim_them():
     operator = SimpleNamespace(_output_blocks_stats=[0] * 5000)
     ray_internals.block_statistics_limiter()().on_execution_step(Mock(_topology=[operator]))
     assert len(operator._output_blocks_stats) == 1000
+
+
+def test_ray_knows_the_node_s_memory():
+    assert 2**30 < ray_internals.node_memory() <= psutil.virtual_memory().total
 
 
 def test_ray_init_reads_what_we_replace(monkeypatch):
@@ -71,7 +76,8 @@ from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__
 assert "__compatible_ops__" in inspect.getsource(build_shm_op)
 assert "self.raise_error_at_min_scale" in inspect.getsource(DynamicLossScaler.update_scale)
-assert "zero_pp_rank_" in inspect.getsource(deepspeed.DeepSpeedEngine)
+for name in ("zero_pp_rank_", "param_shapes=", "dp_world_size="):
+    assert name in inspect.getsource(deepspeed.DeepSpeedEngine)
 """
 
 

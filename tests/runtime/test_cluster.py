@@ -84,10 +84,13 @@ def test_the_serve_configs_and_the_image_name_what_exists():
 def test_kuberay_s_heads_are_told_how_many_gpus_can_come(monkeypatch, name):
     spec = config(f"ray-{name}.yaml")["spec"]
     spec = spec.get("rayClusterConfig", spec)
-    variable = spec["headGroupSpec"]["template"]["spec"]["containers"][0]["env"][0]
-    monkeypatch.setenv(variable["name"], variable["value"])
-    ((nodes, each),) = node_groups()
-    assert nodes * each["GPU"] == spec["workerGroupSpecs"][0]["maxReplicas"]
+    for variable in spec["headGroupSpec"]["template"]["spec"]["containers"][0]["env"]:
+        monkeypatch.setenv(variable["name"], variable.get("value", ""))
+    for (nodes, each), group in zip(node_groups(), spec["workerGroupSpecs"], strict=True):
+        limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+        assert nodes * each["GPU"] == group["maxReplicas"] * int(limits["nvidia.com/gpu"])
+        own = json.loads(json.loads(group["rayStartParams"].get("resources", '"{}"')))
+        assert own.keys() == each.keys() - {"CPU", "GPU"}
 
 
 def test_a_key_in_an_s3_url_is_refused_and_not_repeated():

@@ -16,6 +16,7 @@ from volcano_ray.models.families import family_of
 from volcano_ray.models.loading.checkpoint import open_checkpoint
 from volcano_ray.train import batches
 from volcano_ray.train.corpus import Corpus
+from volcano_ray.train.data_loading import DataLoader
 from volcano_ray.train.export import export
 from volcano_ray.train.model import load_trainable
 from volcano_ray.train.packing import Tokeniser, pack_records
@@ -42,7 +43,7 @@ def packs_of(family, file, limit, max_length=2048):
 
 def mean_loss(trainable, tower, packs):
     total = sum(trainable(pack, tower.features(pack)) for pack in packs)
-    return total / sum(len(pack.targets) for pack in packs)
+    return total / sum(sum(pack.weights) for pack in packs)
 
 
 @pytest.mark.parametrize(("limit", "count", "tiles"), [(0, 11, 7), (800, 3, 3), (4096, 1, 3)])
@@ -66,6 +67,23 @@ def test_packed_or_not_the_loss_and_gradients_are_transformers(
         ),
     ):
         torch.testing.assert_close(one.weight.grad, other.weight.grad, atol=1e-5, rtol=1e-3)
+
+
+def test_each_loss_group_gets_the_share_of_its_records(llava_folder, tmp_path):
+    short, long = [(0, ["Which?", "A"])], [(0, ["Why?", "dog " * n + "runs"]) for n in (9, 30)]
+    file = training.write_records(tmp_path, short + long)
+    groups = zip(json.loads(file.read_text()), ("short", "long", "long"), strict=True)
+    plain_digest = Corpus([file], None, None).digest()
+    file.write_text(json.dumps([record | {"loss_group": group} for record, group in groups]))
+    corpus, (family, trainable, tower) = Corpus([file], None, None), trainable_of(llava_folder)
+    loader = DataLoader(ModelSettings(model=str(llava_folder)), None, None, 2048)
+    corpus.measured = loader._measure(dict(enumerate(corpus.all)))
+    ((batch,),) = corpus.shares(3, 1, 0, 1)
+    ours = mean_loss(trainable, tower, list(pack_records(batch, Tokeniser(family, 2048), 4096)))
+    plain = oracle.LlavaOracle(llava_folder)
+    theirs = (training.mean_loss(plain, short) + 2 * training.mean_loss(plain, long)) / 3
+    assert ours.item() == pytest.approx(theirs.item(), abs=1e-5)
+    assert corpus.digest() != plain_digest
 
 
 @pytest.mark.slow

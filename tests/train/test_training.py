@@ -119,7 +119,7 @@ def kill_a_worker(cluster, out):
 def test_a_killed_worker_and_a_killed_driver_resume_to_the_same_losses(
     cluster, llava_folder, tmp_path
 ):
-    """With the optimiser and the parameters offloaded."""
+    """With the optimiser and the parameters offloaded, and at last on one worker."""
     asked, out = [*command(llava_folder, tmp_path, 10), "--save-steps", 4], tmp_path / "out"
     asked += ["--offload", "--no-gradient-checkpointing"]
     with cluster.start("volcano-ray", *asked) as first:
@@ -128,7 +128,7 @@ def test_a_killed_worker_and_a_killed_driver_resume_to_the_same_losses(
         first.send_signal(signal.SIGKILL)
     wait_until(lambda: not processes_named("RayTrainWorker", cluster.second), "the workers' end")
     assert (later := saved_step(out)) < 28
-    said = cluster.call("volcano-ray", *asked)[1]
+    said = cluster.call("volcano-ray", *asked, "--workers", 1)[1]
     assert re.search(r"(\d+)/30 .* steps/s", said)[1] == str(later)  # it did not start again
     assert losses(out) == pytest.approx(expected(llava_folder, tmp_path, 10)[1], abs=1e-4)
     assert not (out / "checkpoints").exists()

@@ -53,6 +53,24 @@ def test_a_bad_tensor_stops_both_workers(toy_folder, tmp_path):
     assert "Traceback" not in said
 
 
+def test_gpu_check_takes_a_zero_step():
+    arguments = "--device", "cpu", "--shape", "tiny", "--photos", 1, "--workloads", "single"
+    figures = json.loads(python("benchmarks/gpu_check.py", *arguments, GLOO_SOCKET_IFNAME="lo"))
+    plain, zero = (figures["checks"][name] for name in ("a training step", "a ZeRO-3 step"))
+    assert zero["passed"]
+    assert zero["after"] == pytest.approx(plain["after"], abs=0.05)
+
+
+def test_a_plan_that_cannot_fit_is_refused_with_no_weights(toy_folder, tmp_path):
+    model = shutil.copytree(toy_folder, tmp_path / "model", ignore=lambda *_: ["model.safetensors"])
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"] |= {"num_hidden_layers": 4000, "intermediate_size": 10**7}
+    (model / "config.json").write_text(json.dumps(config))
+    with ray_head("--num-cpus=2", "--num-gpus=0") as head:
+        said = head.call("volcano-ray", *command(model, tmp_path, 1), status=2)[1]
+    assert re.search(r"needs about \d{4,} GB on a node", " ".join(said.split()))
+
+
 def read(s3, name):
     with suppress(OSError), s3.open_input_stream(f"bucket/out/{name}") as file:
         return file.read().decode()

@@ -40,6 +40,10 @@ def unsupported(what: str) -> InputError:
     )
 
 
+def untrainable(what: str) -> InputError:
+    return InputError(f"{what} cannot be trained: use LLaVA-1.5, SmolVLM or a Qwen-VL")
+
+
 def missing_extra(what: str, extra: str) -> InputError:
     """The error for an optional dependency that is not installed.
 

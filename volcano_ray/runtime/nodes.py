@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.settings import ModelSettings
-from volcano_ray.runtime.autoscaler import GPUS_VARIABLE, node_groups
+from volcano_ray.runtime.autoscaler import GPUS_VARIABLE, TRAINING, node_groups
 
 _MOST_FOLDERS = 64
 _NODE_ID = "ray.io/node-id"
@@ -21,18 +21,25 @@ class Nodes(NamedTuple):
     gpus: int
 
 
-def cluster_nodes() -> list[Nodes]:
-    """The nodes that the autoscaler may run or, with no autoscaler, those that are up."""
+def cluster_nodes(*, for_training: bool = False) -> list[Nodes]:
+    """The nodes that the autoscaler may run or, with no autoscaler, those that are up.
+
+    Those that are kept for training are counted apart.
+    """
     import ray
 
     alive = [(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    choices = [
+        [kind for kind in kinds if (TRAINING in kind[1]) == for_training]
+        for kinds in (node_groups(), alive)
+    ]
 
     def total(kinds: list[tuple[int, Any]]) -> tuple[float, ...]:
         return tuple(sum(n * each.get(name, 0) for n, each in kinds) for name in ("GPU", "CPU"))
 
     return [
         Nodes(number, int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
-        for number, resources in max(node_groups(), alive, key=total)
+        for number, resources in max(choices, key=total)
     ]
 
 

@@ -53,6 +53,13 @@ def local_and_quiet() -> Iterator[None]:
         worker.listen_error_messages = listen
 
 
+def node_memory() -> int:
+    """In bytes: the machine's, or its container's limit."""
+    from ray._common.utils import get_system_memory
+
+    return get_system_memory()
+
+
 def bind_serve_replica_to(host: str) -> None:
     """Has this process's Serve replica open its gRPC port on `host`, not on all interfaces."""
     from ray._common.tls_utils import add_port_to_grpc_server

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from itertools import batched, islice
 from typing import Any
 
@@ -13,11 +14,12 @@ from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError, SampleError
 from volcano_ray.core.images import load_image
 from volcano_ray.core.sample import ImageSource, Sample
-from volcano_ray.data.conversations import image_root, read_conversations
+from volcano_ray.data.conversations import LOSS_GROUP, image_root, read_conversations
 from volcano_ray.methods.volcano.prompts import StagePrompts
 from volcano_ray.runs.folder import RunFolder
 from volcano_ray.train import batches
 from volcano_ray.train.data_loading import DataLoader, RecordStats
+from volcano_ray.train.recipe import WEIGHT
 
 BUILT_FILES = ("feedback.json", "gold.json")
 _GROUPS_IN_A_BLOCK = 16
@@ -54,6 +56,7 @@ class Corpus:
         for record in self.all:
             names = [os.path.basename(i) if isinstance(i, str) else i for i in record.images]
             digest.update(ascii([names, record.system, [m.text for m in record.messages]]).encode())
+            digest.update(ascii(record.columns.get(LOSS_GROUP, ""))[1:-1].encode())
         return f"{len(self.all)} records, {digest.hexdigest()[:12]}"
 
     def measure(self, loader: DataLoader, advance: Callable[[int], None]) -> None:
@@ -72,9 +75,22 @@ class Corpus:
             cause = first.get("error") or first["reason"]
             raise InputError(f"no record of {flag} can be used. {first['place']}: {cause}")
 
+    def weighted(self) -> dict[int, Sample]:
+        """The usable records. A loss group's share goes by its records, not their length."""
+        usable = self.usable
+        groups = {index: record.columns.get(LOSS_GROUP) for index, record in usable.items()}
+        records, tokens = Counter(groups.values()), Counter[str | None]()
+        for index, group in groups.items():
+            tokens[group] += self.measured[index].answer_tokens
+        mean_length = tokens.total() / max(len(usable), 1)
+        return {
+            index: replace(usable[index], columns={WEIGHT: mean_length * records[g] / tokens[g]})
+            for index, g in groups.items()
+        }
+
     def shares(self, size: int, epochs: int, seed: int, workers: int) -> list[list[list[Sample]]]:
         """For each worker, its records in each step."""
-        usable = self.usable
+        usable = self.weighted()
         steps = [
             batches.shares(batch, usable, self.measured, workers)
             for batch in batches.global_batches(usable, size, epochs, seed)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from volcano_ray.core.errors import SampleError, VolcanoError
+from volcano_ray.core.errors import SampleError, VolcanoError, untrainable
 from volcano_ray.core.sample import Sample
 from volcano_ray.core.settings import ModelSettings
 from volcano_ray.runtime.keys import Keys
@@ -30,6 +30,7 @@ class RecordStats(NamedTuple):
     is_shortened: bool = False
     dropped: str | None = None  # why it cannot be trained on
     error: str | None = None
+    answer_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,11 @@ class DataLoader:
                 return RecordStats(dropped="unreadable image", error=str(error))
             if not examples:
                 return RecordStats(dropped="too long" if is_shortened else "no answer")
-            prompt, answer = examples[-1]
+            prompt, answer, _ = examples[-1]
             image_tokens = sum(tile.length for _, tile in prompt.tiles)
-            return RecordStats(len(prompt.keys) + len(answer), image_tokens, is_shortened)
+            answer_tokens = sum(len(example.answer) for example in examples)
+            tokens = len(prompt.keys) + len(answer)
+            return RecordStats(tokens, image_tokens, is_shortened, answer_tokens=answer_tokens)
 
         return {index: measure(record) for index, record in records.items()}
 
@@ -96,7 +99,7 @@ class DataLoader:
     def _tokeniser(self) -> Tokeniser:
         from volcano_ray.train.packing import Tokeniser
 
-        return Tokeniser(_family(self.model), self.max_length)
+        return Tokeniser(family_for(self.model), self.max_length)
 
 
 class _Actor:
@@ -113,8 +116,11 @@ class _Actor:
 
 
 @lru_cache(maxsize=1)
-def _family(model: ModelSettings) -> Family:
-    from volcano_ray.models.families import family_of
+def family_for(model: ModelSettings) -> Family:
+    from volcano_ray.models.families import family_of, why_unknown
     from volcano_ray.models.loading.checkpoint import open_checkpoint
 
-    return family_of(open_checkpoint(model), model)
+    checkpoint = open_checkpoint(model)
+    if unknown := why_unknown(checkpoint.config):
+        raise untrainable(unknown)
+    return family_of(checkpoint, model)

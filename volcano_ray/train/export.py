@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from volcano_ray.core import storage
-from volcano_ray.core.errors import InputError
+from volcano_ray.core.errors import untrainable
 from volcano_ray.core.sample import PLACEHOLDER
 from volcano_ray.models.families.base import Family
 from volcano_ray.models.families.llava import Llava
@@ -32,11 +32,9 @@ _STAGING = ".export-"
 
 def check_exportable(family: Family) -> None:
     if getattr(family.config, "projector_layers", 2) != 2:
-        raise InputError("a LLaVA with a linear projector cannot be trained: use LLaVA-1.5")
+        raise untrainable("a LLaVA with a linear projector")
     if not isinstance(family, Llava | Qwen2Vl) and family.config.model_type != "idefics3":
-        raise InputError(
-            f"{family.config.model_type} cannot be trained: use LLaVA-1.5, SmolVLM or a Qwen-VL"
-        )
+        raise untrainable(family.config.model_type)
 
 
 def export(

@@ -11,6 +11,7 @@ from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError, VolcanoError
 from volcano_ray.core.settings import CPU_MODEL, ModelSettings
 from volcano_ray.models.identity import pin
+from volcano_ray.runtime.autoscaler import TRAINING
 from volcano_ray.runtime.nodes import cluster_nodes, say_if_taken, usable_gpus
 from volcano_ray.runtime.pool import cpu_replicas
 from volcano_ray.train.worker import CHECKPOINTS, TrainLoop
@@ -27,15 +28,21 @@ class WorkerPlan(NamedTuple):
 
 
 def plan_workers(model: ModelSettings, number: int | None) -> WorkerPlan:
-    nodes = cluster_nodes()
-    gpus = usable_gpus(nodes, model)
+    nodes, kept = cluster_nodes(), cluster_nodes(for_training=True)
+    kept_gpus = usable_gpus(kept, replace(model, device="auto")) * (model.device != "cpu")
+    # Several workers go where GPUs are linked. One alone does not start so large a node.
+    is_kept = (number or 1) <= kept_gpus and (number != 1 or not any(n.gpus for n in nodes))
+    gpus = kept_gpus if is_kept else usable_gpus(nodes, model)
     name = model.model or (GPU_BASE_MODEL if gpus else CPU_MODEL)
     model = pin(replace(model, model=name, backend="engine"), has_gpu=gpus > 0)
     if gpus and number and number > gpus:
-        raise InputError(f"--workers {number} needs more GPUs than the cluster's {gpus}")
+        raise InputError(
+            f"--workers {number} needs more GPUs than the cluster's {max(gpus, kept_gpus)}"
+        )
     if gpus:
+        each = {"GPU": 1.0} | ({TRAINING: 1.0} if is_kept else {})
         workers = WorkerPlan(
-            replace(model, device="cuda"), number or min(gpus, _PAPER_S_GPUS), {"GPU": 1}
+            replace(model, device="cuda"), number or min(gpus, _PAPER_S_GPUS), each
         )
     else:
         threads, _ = cpu_replicas(nodes, model.threads, number or 1)

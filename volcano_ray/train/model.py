@@ -58,7 +58,7 @@ class TrainableModel(nn.Module):
             self.head.weight = self.text.embed_tokens.weight
 
     def forward(self, pack: Pack, features: Tensor) -> Tensor:
-        """The sum of the answer tokens' losses."""
+        """The weighted sum of the answer tokens' losses."""
 
         def indices(values: Any) -> Tensor:
             return torch.tensor(values, dtype=torch.int64, device=features.device)
@@ -78,7 +78,8 @@ class TrainableModel(nn.Module):
             **added if deepstack else {},
         ).last_hidden_state[0]
         rows, tokens = indices(pack.targets).view(-1, 2).T
-        return functional.cross_entropy(self.head(states[rows]).float(), tokens, reduction="sum")
+        losses = functional.cross_entropy(self.head(states[rows]).float(), tokens, reduction="none")
+        return losses @ losses.new_tensor(pack.weights)
 
 
 def _fill(parameter: nn.Parameter, weights: Weights, name: str) -> None:

@@ -18,6 +18,7 @@ from volcano_ray.core.images import load_image
 from volcano_ray.core.sample import ImageSource, Sample
 from volcano_ray.models.families.base import Family
 from volcano_ray.models.prompt import AXES, Piece, Prompt, Tile, rotary_positions
+from volcano_ray.train.recipe import WEIGHT
 
 _ROOT = -1
 
@@ -25,6 +26,7 @@ _ROOT = -1
 class Example(NamedTuple):
     prompt: Prompt
     answer: list[int]
+    weight: float  # of each answer token in the loss
 
 
 class Tokenised(NamedTuple):
@@ -51,7 +53,7 @@ class Tokeniser:
             answer = [*self._family.answer_ids(turns[at].text), self._family.end_ids[0]]
             room = self._max_length - len(prompt.keys)
             if room > 0:
-                examples.append(Example(prompt, answer[:room]))
+                examples.append(Example(prompt, answer[:room], record.columns.get(WEIGHT, 1.0)))
             if room < len(answer):
                 return Tokenised(examples, True)
         return Tokenised(examples, False)
@@ -66,13 +68,14 @@ class Tokeniser:
 
 @dataclass
 class Pack:
-    """One forward pass. Each list but the last two has an entry for each row."""
+    """One forward pass. Each list but the last three has an entry for each row."""
 
     ids: list[int] = field(default_factory=list)  # 0 under a tile
     positions: list[list[int]] = field(default_factory=list)  # on each rotary axis
     parents: list[int] = field(default_factory=list)
     tiles: list[tuple[int, Tile]] = field(default_factory=list)  # with the row where each starts
     targets: list[tuple[int, int]] = field(default_factory=list)  # a row, and its next token
+    weights: list[float] = field(default_factory=list)  # for each target
 
     @classmethod
     def idle(cls) -> Pack:
@@ -115,6 +118,7 @@ class _Tree:
                     pack.tiles.append((row, tiles[position]))
             path.append(row)
         pack.targets += zip(path[-len(example.answer) :], example.answer, strict=True)
+        pack.weights += [example.weight] * len(example.answer)
 
 
 def _inputs(example: Example) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from volcano_ray.core.settings import check_range
 
 SPEED_ONLY = ("gradient_checkpointing", "pack_tokens", "save_steps")
+WEIGHT = "weight"  # the column in which a record carries its tokens' weight in the loss
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ from volcano_ray.runtime.watcher import Watcher
 from volcano_ray.train.corpus import Corpus, image_digest
 from volcano_ray.train.data_loading import DataLoader
 from volcano_ray.train.launch import WorkerPlan, plan_workers, run_workers
+from volcano_ray.train.probe import Probe
 from volcano_ray.train.recipe import SPEED_ONLY, Recipe
 from volcano_ray.train.worker import CHECKPOINTS, TrainLoop
 
@@ -38,13 +39,12 @@ def train(
     connect()
     plan = plan_workers(model, workers)
     chosen = {k: v for k, v in asdict(recipe).items() if k not in SPEED_ONLY}
-    # ZeRO's checkpoints hold a shard for each worker, so their number cannot change.
-    chosen |= {
-        "workers": plan.number,
-        "data": training.digest(),
-        "validation": validation.digest(),
-    }
+    chosen |= {"data": training.digest(), "validation": validation.digest()}
     manifest = identity.identify("train", plan.model, chosen)
+    settings = manifest["settings"] | {"workers": plan.number}
+    # At 00078d7, the number of workers was part of a default folder's name.
+    if storage.is_folder(earlier := identity.run_location(out, manifest | {"settings": settings})):
+        out = earlier
     manifest["image_content"] = image_digest([*training.all, *validation.all])
     with identity.claimed(
         "training", out, manifest, lambda it: it.read("summary.json") or _has_checkpoint(it)
@@ -79,7 +79,7 @@ def train(
             "groups": {},
             "official": None,
             "trained_for_volcano": loop.trained_for_volcano,
-            "settings": manifest["settings"],
+            "settings": settings,
             "model_revision": plan.model.revision,
             "timings": {
                 "total_seconds": time.monotonic() - began,
@@ -108,10 +108,16 @@ def _prepare(
     paths = SharedPaths.among(model, (f"{folder.location}/{MANIFEST}", *images))
     paths.check_on_nodes(with_gpu=False)
     loader = DataLoader(model, Keys.of(model), paths, recipe.max_length)
+    probe = Probe(loader, recipe, plan)
+
+    def advance(done: int) -> None:
+        probe.raise_if_refused()
+        watcher.advance(done)
+
     for flag, corpus in corpora.items():
         if corpus.all or corpus is training:
             watcher.begin("records checked", 0, len(corpus.all))
-            corpus.measure(loader, watcher.advance)
+            corpus.measure(loader, advance)
             corpus.check_not_empty(flag)
             watcher.account(corpus.tally())
     folder.write("dropped.jsonl", map(json_line, training.problems() + validation.problems()))
@@ -123,6 +129,7 @@ def _prepare(
         training=list(map(ray.put, shares)),
         validation=list(map(ray.put, validation.shares(size, 1, 0, workers))),
         usable=hashlib.sha256(ascii(list(training.usable)).encode()).hexdigest(),
+        shards_base=probe.plan().shards_base,
         out=folder.location,
         trained_for_volcano=training.teaches_volcano() or is_trained_for_volcano(model),
         events=Queue(actor_options={"num_cpus": 0, "label_selector": this_node()}),

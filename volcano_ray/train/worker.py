@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from volcano_ray.core.errors import InputError, SampleError, VolcanoError
 from volcano_ray.runtime.replicas import physical_threads
-from volcano_ray.train.data_loading import DataLoader
+from volcano_ray.train.data_loading import DataLoader, family_for
 from volcano_ray.train.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class TrainLoop:
     training: list[ObjectRef]  # for each worker, its records in each step
     validation: list[ObjectRef]
     usable: str  # a digest of which records those are
+    shards_base: bool
     out: str
     trained_for_volcano: bool
     events: Queue  # takes lists of steps' figures, or the error that stops the run
@@ -53,10 +54,9 @@ class TrainLoop:
         import torch
 
         from volcano_ray.engine import hardware
-        from volcano_ray.models.families import family_of
         from volcano_ray.models.loading.checkpoint import open_checkpoint
-        from volcano_ray.train import export
-        from volcano_ray.train.zero import ShardedModel, local_shard
+        from volcano_ray.train.export import export
+        from volcano_ray.train.zero import ShardedModel
 
         settings, recipe = self.loader.model, self.recipe
         rank = ray.train.get_context().get_world_rank()
@@ -65,42 +65,53 @@ class TrainLoop:
         torch.set_num_threads(physical_threads(settings.threads or max(1, share // 2)))
         device = hardware.choose_device(settings.device)
         dtype = getattr(torch, hardware.choose_dtype(settings.dtype, device))
-        checkpoint = open_checkpoint(settings)
-        family, batches = family_of(checkpoint, settings), ray.get(self.training[rank])
-        export.check_exportable(family)
-        model = ShardedModel(family, checkpoint.read_weights(), recipe, len(batches), device, dtype)
-        history: list[dict[str, Any]] = []
-        if saved := ray.train.get_checkpoint():
-            with local_shard(saved.filesystem, saved.path, rank) as folder:
-                state = model.restore(folder)
-            if state["usable"] != self.usable:
-                raise InputError(
-                    "other images are readable than when this run began, which would change its "
-                    "batches. Put them back as they were, or choose another --out."
-                )
-            history = state["history"]
+        family, read_weights = family_for(settings), open_checkpoint(settings).read_weights
+        batches, validation = ray.get([self.training[rank], self.validation[rank]])
+        model = ShardedModel(
+            *(family, read_weights(), recipe, len(batches), device, dtype),
+            shards_base=self.shards_base,
+        )
+        history = self._restored(model, rank)
         if rank == 0:
             self.events.put(history)
-        limit, began = recipe.pack_limit(settings.device), time.monotonic()
-        for packs in self.loader.packs(batches[len(history) :], limit):
-            figures = {"step": len(history) + 1, **model.step(packs)}
+        steps = range(len(history) + 1, len(batches) + 1)
+        every = recipe.steps_between_saves(len(batches))
+        # The last step is saved too, or a failed export would lose the latest ones.
+        saved = {step for step in steps if step % every == 0 or step == steps[-1]}
+        # One stream, so that validation starts no actor of its own.
+        wanted = [each for n in steps for each in (batches[n - 1], *validation * (n in saved))]
+        stream = self.loader.packs(wanted, recipe.pack_limit(settings.device))
+        for step in steps:
+            began = time.monotonic()
+            figures = {"step": step, **model.step(next(stream))}
             history.append(figures := figures | {"seconds": time.monotonic() - began})
-            is_last = len(history) == len(batches)
-            is_due = len(history) % recipe.steps_between_saves(len(batches)) == 0
-            if (is_due or is_last) and (validation := ray.get(self.validation[rank])):
-                sums = [model.evaluate(each) for each in self.loader.packs(validation, limit)]
-                figures["validation_loss"] = sum(s for s, _ in sums) / sum(n for _, n in sums)
-            if is_due and not is_last:
+            if step in saved:
+                if sums := [model.evaluate(next(stream)) for _ in validation]:
+                    figures["validation_loss"] = sum(s for s, _ in sums) / sum(n for _, n in sums)
                 self._save(model, history)
             if rank == 0:
                 self.events.put([figures])
-            began = time.monotonic()
-        trained = model.gather()
+        next(stream, None)  # which ends its actors
+        trained, marked = model.gather(), self.trained_for_volcano
         if rank == 0:
-            export.export(
-                *(family, checkpoint.read_weights(), trained, recipe, self.out),
-                trained_for_volcano=self.trained_for_volcano,
+            export(family, read_weights(), trained, recipe, self.out, trained_for_volcano=marked)
+
+    def _restored(self, model: ShardedModel, rank: int) -> list[dict[str, Any]]:
+        """Loads the latest checkpoint, if there is one, and gives the figures of its steps."""
+        from ray.train import get_checkpoint
+
+        from volcano_ray.train.shards import open_shards
+
+        if not (saved := get_checkpoint()):
+            return []
+        with open_shards(saved.filesystem, saved.path, rank) as shards:
+            state = model.restore(shards)
+        if state["usable"] != self.usable:
+            raise InputError(
+                "other images are readable than when this run began, which would change its "
+                "batches. Put them back as they were, or choose another --out."
             )
+        return state["history"]
 
     def _save(self, model: ShardedModel, history: list[dict[str, Any]]) -> None:
         """Saves a checkpoint, in place if `out` is local: at 7B, few temporary folders hold one."""

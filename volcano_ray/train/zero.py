@@ -1,20 +1,17 @@
 """One worker's share of a model under DeepSpeed ZeRO-3. Every worker must make the same calls.
 
-Every use of DeepSpeed's internals is here. pyproject.toml bounds its version for their sake.
+Every use of DeepSpeed's internals is here or in shards.py. pyproject.toml bounds its version.
 """
 
+from __future__ import annotations
+
 import math
-import re
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import deepspeed
 import torch
-from pyarrow import fs
 from torch import Tensor, distributed, nn
 from transformers import get_cosine_schedule_with_warmup
 
@@ -25,8 +22,10 @@ from volcano_ray.train.model import load_trainable, optimiser_for
 from volcano_ray.train.packing import Pack
 from volcano_ray.train.recipe import Recipe
 
+if TYPE_CHECKING:
+    from volcano_ray.train.shards import Shards
+
 _MOST_TRIES = 10
-_OWNER = re.compile(r"zero_pp_rank_(\d+)_")  # in DeepSpeed's file names
 
 
 class ShardedModel:
@@ -38,15 +37,23 @@ class ShardedModel:
         steps: int,
         device: torch.device,
         dtype: torch.dtype,
+        *,
+        shards_base: bool = True,
     ) -> None:
+        """Without `shards_base`, each worker keeps all that a LoRA leaves frozen."""
+        # cuDNN's attention would plan anew for each pack's length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # needs a C++ compiler
         self._device = device
         config = _config(family, recipe, device, dtype)
+        sharding = partial(deepspeed.zero.Init, config_dict_or_path=config, dtype=dtype)
         model, self._tower = load_trainable(
             *(family, weights, recipe, device, dtype),
-            building=partial(deepspeed.zero.Init, config_dict_or_path=config, dtype=dtype),
+            building=sharding if shards_base else None,
             fill=_fill_from_first,
         )
+        if not shards_base:
+            _hide_frozen(model)
         optimiser = optimiser_for(model, recipe)
         # Rounded down: the first step of a warm-up learns nothing, and may be the only one.
         warm_up = min(int(recipe.warmup_ratio * steps), steps - 1)
@@ -62,8 +69,9 @@ class ShardedModel:
         """Learns from this worker's part of a global batch, whose mean loss it gives."""
         rate, packs = self._engine.get_lr()[0], self._padded(packs)
         tokens = self._reduced(sum(len(pack.targets) for pack in packs))
+        weight = self._reduced(sum(sum(pack.weights) for pack in packs))
         for _ in range(_MOST_TRIES):  # in float16, an overflow skips the step and lowers the scale
-            loss = self._accumulate(packs, tokens)
+            loss = self._accumulate(packs, weight)
             if not math.isfinite(loss):
                 break
             self._engine.step()
@@ -73,31 +81,57 @@ class ShardedModel:
             "the loss or its gradient is not finite: lower --learning-rate, or change --dtype"
         )
 
-    def _accumulate(self, packs: Sequence[Pack], tokens: float) -> float:
-        scale = distributed.get_world_size() / tokens  # DeepSpeed averages over the workers
+    def _accumulate(self, packs: Sequence[Pack], weight: float) -> float:
+        scale = distributed.get_world_size() / weight  # DeepSpeed averages over the workers
         total = torch.zeros((), device=self._device)
         for index, pack in enumerate(packs, 1):
             self._engine.set_gradient_accumulation_boundary(index == len(packs))
             loss = self._engine(pack, self._tower.features(pack))
             self._engine.backward(loss * scale)
             total += loss.detach()
-        return self._reduced(total) / tokens
+        return self._reduced(total) / weight
 
     @torch.no_grad()
     def evaluate(self, packs: Sequence[Pack]) -> tuple[float, float]:
-        """The summed loss over all workers, and its number of tokens."""
+        """The summed loss over all workers, and the sum of its weights."""
         self._engine.eval()
         losses = [self._engine(pack, self._tower.features(pack)) for pack in self._padded(packs)]
         self._engine.train()
-        return self._reduced(sum(losses)), self._reduced(sum(len(pack.targets) for pack in packs))
+        return self._reduced(sum(losses)), self._reduced(sum(sum(pack.weights) for pack in packs))
 
     def save(self, folder: str, state: dict[str, Any]) -> None:
         self._engine.save_checkpoint(
             folder, "shards", {"ours": state}, save_latest=False, exclude_frozen_parameters=True
         )
 
-    def restore(self, folder: str) -> dict[str, Any]:
-        return self._engine.load_checkpoint(folder, "shards", load_module_strict=False)[1]["ours"]
+    @torch.no_grad()
+    def restore(self, saved: Shards) -> dict[str, Any]:
+        """Takes this worker's slices, whatever the number of workers that saved them."""
+        zero, rank = self._engine.optimizer, distributed.get_rank()
+        names = {id(each): name for name, each in self._engine.module.named_parameters()}
+
+        def flat(parameters: Sequence[Any], state: str) -> Tensor:
+            sizes = ((names[id(each)], each.partition_numel()) for each in parameters)
+            return torch.cat([saved.part(name, state, rank, size) for name, size in sizes])
+
+        theirs, adam = saved.optimiser["optimizer_state_dict"], zero.state_dict()
+        adam = adam["optimizer_state_dict"]
+        for group, then in zip(adam["param_groups"], theirs["param_groups"], strict=True):
+            group["lr"] = then["lr"]
+        adam["state"] = {
+            index: {"step": theirs["state"][0]["step"].clone()}
+            | {moment: flat(parameters, moment) for moment in ("exp_avg", "exp_avg_sq")}
+            for index, parameters in enumerate(zero.fp16_groups)
+        }
+        ours = saved.optimiser | {
+            "optimizer_state_dict": adam,
+            "fp32_flat_groups": (flat(parameters, "master") for parameters in zero.fp16_groups),
+        }
+        zero.checkpoint_event_prologue()
+        zero.load_state_dict({rank: ours}, load_from_fp32_weights=True)
+        zero.checkpoint_event_epilogue()
+        self._engine.lr_scheduler.load_state_dict(saved.run["lr_scheduler"])
+        return saved.run["ours"]
 
     def gather(self) -> dict[str, Tensor]:
         """The trained tensors, whole, on the first worker."""
@@ -119,25 +153,13 @@ class ShardedModel:
         return shared.item()
 
 
-@contextmanager
-def local_shard(filesystem: fs.FileSystem, checkpoint: str, rank: int) -> Iterator[str]:
-    """A folder from which this rank can restore. Other ranks' files are not downloaded."""
-    if isinstance(filesystem, fs.LocalFileSystem):
-        yield checkpoint
-        return
-    found = filesystem.get_file_info(fs.FileSelector(checkpoint, recursive=True))
-    with tempfile.TemporaryDirectory() as folder:
-        for file in (each for each in found if each.is_file):
-            copy = Path(folder, Path(file.path).relative_to(checkpoint))
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            owner = _OWNER.search(file.base_name)
-            if owner and int(owner[1]) != rank:
-                copy.touch()  # DeepSpeed does not read it, but checks that it is there
-            else:
-                fs.copy_files(
-                    file.path, str(copy), source_filesystem=filesystem, chunk_size=64 * 2**20
-                )
-        yield folder
+def _hide_frozen(model: nn.Module) -> None:
+    """Makes frozen weights buffers, which ZeRO leaves whole on each worker."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.requires_grad:
+                delattr(module, name)
+                module.register_buffer(name, parameter.detach(), persistent=False)
 
 
 def _fill_from_first(parameter: nn.Parameter, weights: Weights, name: str) -> None:
@@ -154,6 +176,8 @@ def _fill_from_first(parameter: nn.Parameter, weights: Weights, name: str) -> No
     distributed.broadcast_object_list(failure)
     if failure[0]:
         raise failure[0]
+    if not hasattr(parameter, "ds_id"):  # a sharded one was sent as its context ended
+        distributed.broadcast(parameter.data, 0)
 
 
 def _config(

@@ -59,9 +59,13 @@ class Family(Prompter):
         return Prompt.assemble(self.template.pieces(chat, layouts), self.codec)
 
     def parameter_count(self) -> int:
+        return self.vision_counts()[0] + self.shape.parameter_count
+
+    def vision_counts(self) -> list[int]:
+        """The parameters of the whole vision module, and of its projector."""
         with _NoMemoryForWeights():
-            vision = sum(each.numel() for each in self.vision_module().parameters())
-        return vision + self.shape.parameter_count
+            vision = self.vision_module()
+        return [sum(p.numel() for p in part.parameters()) for part in (vision, vision.projector)]
 
     def load_vision(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> Vision:
         with _NoMemoryForWeights():
