@@ -32,6 +32,18 @@ def ours(data: str, photos: str, batch: int, steps: int) -> float:
     return batch * steps / sum(step["seconds"] for step in timed)
 
 
+def unshared(data: str, photos: str, count: int, folder: Path) -> tuple[str, str]:
+    """The first records, each with its own copy of its photo."""
+    records = json.loads(Path(data).read_bytes())[:count]
+    for number, record in enumerate(records):
+        picture = decode(load_image(f"{photos}/{record['image']}"))
+        picture.putpixel((0, 0), (*divmod(number, 256), 0))  # or its content would give it away
+        record["image"] = f"{number}.png"
+        picture.save(folder / record["image"])
+    (folder / "records.json").write_text(json.dumps(records))
+    return str(folder / "records.json"), str(folder)
+
+
 def trainer(data: str, photos: str, batch: int, steps: int) -> float:
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
@@ -93,7 +105,15 @@ if __name__ == "__main__":
     parser.add_argument("--batch-size", type=int, default=24)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--trainer-steps", type=int, default=1)
+    parser.add_argument("--unshared", action="store_true", help="no two records share an image")
     given = parser.parse_args()
-    inputs = given.data, str(Path(given.photos).resolve()), given.batch_size
-    speeds = {"ours": ours(*inputs, given.steps), "trainer": trainer(*inputs, given.trainer_steps)}
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = given.data, str(Path(given.photos).resolve())
+        if given.unshared:
+            count = given.batch_size * max(given.steps + 1, given.trainer_steps)
+            sources = unshared(*sources, count, Path(scratch))
+        speeds = {
+            "ours": ours(*sources, given.batch_size, given.steps),
+            "trainer": trainer(*sources, given.batch_size, given.trainer_steps),
+        }
     print(json.dumps({"samples_per_second": speeds, "speedup": speeds["ours"] / speeds["trainer"]}))

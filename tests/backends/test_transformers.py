@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForImageTextToText, BitsAndBytesConfig
 
 from tests.support.data import SMOLVLM, chat, photo
 from tests.support.engines import Recorder, assert_matches, complete, fixed, ids_of, to_rounding
@@ -161,3 +162,24 @@ def test_a_processor_with_a_call_of_its_own_gives_the_engine_s_prompt(smolvlm):
     other, asked = load(SMOLVLM, backend="transformers").generator, chat(WIDE, "What is it?")
     ours, theirs = (asyncio.run(each.prompt(asked)).keys for each in (smolvlm.generator, other))
     assert [a for a, b in zip(ours, theirs, strict=True) if a != b and a >= 0] == []
+
+
+@slow
+@pytest.mark.parametrize("name", ["gemma3", "qwen3"])
+def test_a_quantised_checkpoint_goes_to_transformers_by_itself(
+    family_folder, tmp_path, caplog, name
+):
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    shutil.copytree(family_folder(name), tmp_path, dirs_exist_ok=True)
+    AutoModelForImageTextToText.from_pretrained(
+        family_folder(name), quantization_config=four_bits, device_map="cpu"
+    ).save_pretrained(tmp_path)
+    replica, asked = load(tmp_path), chat(WIDE, "Why?")
+    assert "the engine lacks a quantised checkpoint" in caplog.text
+    request = fixed(4, asked, blend=Recorder())
+    done, _ = complete(replica.generator, request, fixed(4, chat(TALL, "Describe it, please.")))
+    expected = ProcessorOracle(tmp_path).logits(asked, ids_of(done))
+    assert_matches(request.blend, done, expected)
+    assert not expected.allclose(ProcessorOracle(family_folder(name)).logits(asked, ids_of(done)))
+    for mode in BUILT_IN:
+        assert replica.ask(WIDE.data, "Why?", history=HISTORY, mode=mode, max_new_tokens=3).trace

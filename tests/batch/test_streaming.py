@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import sys
+from itertools import batched
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ from tests.support.cluster import answers_in, processes_named, ray_head, wait_un
 from tests.support.data import ROOT, photo
 from tests.support.engines import to_rounding
 from tests.support.servers import serving_chat
+from volcano_ray.runtime.grouping import evenly_mixed
 
 QUICK = ["--mode", "direct", "--max-new-tokens", 1, "--dtype", "float32"]
 
@@ -28,6 +30,16 @@ def head():
 def many_rows(count):
     """Few of them differ, so that the engine has little to do."""
     return [{"id": f"r{n}", "question": f"w{n % 7}?", "n": n} for n in range(count)]
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 4, 8])
+def test_blocks_are_shared_evenly_by_turns_or_in_runs(replicas):
+    sizes = [16] * 3 * replicas + [5] * 10 * replicas
+    mixed = evenly_mixed(sizes, int)
+    assert sorted(mixed) == sorted(sizes)
+    by_turns = [mixed[first::replicas] for first in range(replicas)]
+    for share in (*by_turns, *batched(mixed, 13, strict=True)):
+        assert sum(share) == pytest.approx(sum(sizes) / replicas, rel=0.35)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from volcano_ray.batch.saving import Destination, Report
 from volcano_ray.batch.worker import RunWorker
 from volcano_ray.core.errors import InputError, VolcanoError
 from volcano_ray.methods.settings import MethodSettings
+from volcano_ray.runtime.grouping import evenly_mixed
 from volcano_ray.runtime.ledger import Ledger
 from volcano_ray.runtime.nodes import SharedPaths
 from volcano_ray.runtime.packed import dataset_of, stream_of, values_of
@@ -63,11 +64,11 @@ def stream_reports(
 def _at_once(reader: Reader, pool: Pool) -> tuple[Dataset, Pool]:
     """Makes a Dataset of all of a small input's blocks, and a pool that shares them evenly.
 
-    Ray deals blocks out by turns, so no replica may have room for more than its share.
+    No replica may have room for more than its share of them, or the first to be up takes all.
     """
     blocks = list(reader.blocks(pool.block_size))
     if len(blocks) <= pool.least * pool.blocks_at_once and pool.least > 1:
-        blocks.sort(key=lambda block: -len(block.samples))
+        blocks = evenly_mixed(blocks, lambda block: len(block.samples))
         pool = replace(pool, blocks_at_once=ceil(len(blocks) / pool.least))
     return dataset_of(blocks), pool
 

@@ -2,10 +2,12 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from volcano_ray.core.sample import Sample
+
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class BlockSize(NamedTuple):
@@ -36,3 +38,10 @@ def group(samples: Mapping[int, Sample], size: BlockSize) -> Iterator[list[int]]
                 block = []
     if block:
         yield block
+
+
+def evenly_mixed[T](blocks: Sequence[T], size: Callable[[T], int]) -> list[T]:
+    """Spreads large and small blocks, as Ray may deal them out by turns or in runs."""
+    places = sorted(range(len(blocks)), key=lambda place: place * _GOLDEN % 1)
+    placed = dict(zip(places, sorted(blocks, key=size), strict=True))
+    return [placed[place] for place in range(len(blocks))]

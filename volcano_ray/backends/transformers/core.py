@@ -44,18 +44,18 @@ class _Queue:
 class BatchCore(Core):
     """A batch takes no request once it has begun, and shares no prefix."""
 
+    _family: ProcessorPrompter
     _queue: _Queue
 
     def __init__(self, model: Any, prompter: ProcessorPrompter, thread: Executor) -> None:
         super().__init__(prompter, _Queue(), Counters(), thread)
         self._model, self._collator = model, Collator(model, prompter.end_ids[0])
-        self._prompter = prompter
         self._vocabulary = prompter.codec.size(with_added_tokens=True)
 
     def _forget(self) -> None:
         super()._forget()
         self._collator.recent.clear()
-        self._prompter.forget()
+        self._family.forget()
 
     @torch.inference_mode()
     def _step(self) -> None:
