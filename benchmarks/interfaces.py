@@ -46,7 +46,8 @@ _COMMANDS = {
     "build pope, 10 photos": f"build pope {_COCO} --limit 10 --out few",
     "build pope, 5,000 photos": f"build pope {_COCO} --out built-pope",
     "build snowball, 5,000 photos": f"build snowball {_COCO} --out snowball",
-    "build feedback, 500 photos": f"build feedback {_COCO} --limit 500 {_TOY} --out feedback",
+    "build feedback, 500 photos": f"build feedback {_COCO} --limit 500 {_TOY} --out feedback"
+    " --no-descriptions",
     "train, 2,000 records": "train --data feedback --limit 2000 --model toy --out trained",
     "eval pope, sample": f"eval pope --data sample {_SHORT} --mode direct --out sample",
     "eval pope, 9,000, direct": f"eval pope {_POPE} {_TOY} --mode direct --out direct",

@@ -49,6 +49,7 @@ available_node_types:
       IamInstanceProfile: {Name: INSTANCE_PROFILE}
   training: # only `train` asks for this resource
     resources: {CPU: 96, GPU: 8, training: 8}
+    labels: {kept-for: training} # which other jobs avoid
     min_workers: 0
     max_workers: 1
     node_config:

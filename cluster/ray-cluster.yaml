@@ -55,6 +55,7 @@ spec:
       replicas: 0
       minReplicas: 0
       maxReplicas: 1
+      labels: {kept-for: training} # which other jobs avoid
       rayStartParams:
         resources: '"{\"training\": 8}"'
       template:

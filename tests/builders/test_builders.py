@@ -145,6 +145,12 @@ def test_feedback_from_annotations_is_true_and_balanced(head, coco, truth, tmp_p
     assert len(Corpus([tmp_path], None, None).all) == len(records) + len(gold)
     again = head.summary("build", "feedback", *flags, "--no-decide")  # with the server gone
     assert "decide" not in again["built"]
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    del manifest["settings"]["loss_groups"]  # as 00078d7 wrote it
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    head.summary("build", "feedback", *flags[:-1])
+    assert turns_of(tmp_path / "feedback.json") == records
+    assert "loss_group" not in (tmp_path / "feedback.json").read_text()
 
 
 @pytest.mark.parametrize("balance", [True, False])

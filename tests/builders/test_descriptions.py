@@ -70,6 +70,19 @@ def test_a_name_s_category(name, category):
     assert TRUTH.category(name) == category
 
 
+@pytest.mark.parametrize(("name", "beside"), [("toilet bowl", "toilet"), ("bear", "teddy bear")])
+def test_a_name_that_only_sounds_like_an_absent_category_is_left_to_verify(name, beside):
+    truth = Truth(Statistics.of((), ["bowl", "bear", beside]), "", 0.4)
+    assert [truth.holds(["bowl", "bear"], name, each) for each in (0.9, 0.1)] == [True, False]
+    assert not truth.holds(["bowl", "bear", beside], name.split()[-1], 0.9)
+
+
+def test_with_no_annotations_a_twin_s_object_is_rare_and_no_other_word_for_a_named_one():
+    photos = [listed("tree", "person"), listed("tree", "couch"), listed("kite")]
+    statistics = Statistics.of(photos, ["tree", "person", "couch", "kite"])
+    assert TRUTH.unlikely(statistics, described(TEXT).as_photo("a"), len(photos)) == ["kite"]
+
+
 def test_a_sentence_that_was_cut_off_is_not_taught():
     assert described(f"{TEXT} A dog is", truncated=["answer"]).reading.text == TEXT
 
@@ -100,6 +113,9 @@ def test_a_map_names_its_photos_by_id_name_or_stem(tmp_path):
         zip(files, (["bowl"], ["tv"], ["dog"]), strict=False)
     )
     assert drops == {"cat.jpg": "no annotated object", "5": "no image file"}
+    (bad := tmp_path / "bad.json").write_text(json.dumps({"a.jpg": ["dog"], "b.jpg": None}))
+    with pytest.raises(InputError, match=r"the objects of b\.jpg must be a list"):
+        Annotations([bad])
     (tmp_path / "9.png").touch()
     with pytest.raises(InputError, match="are both the photo 9"):
         Annotations([file]).photos_in(str(tmp_path), None, drops.__setitem__)

@@ -162,3 +162,12 @@ def test_gqa_s_and_visual_genome_s_files_in_any_encoding(tmp_path, encoding):
     assert read_regions(saved([{"regions": [region]}])) == {"7": [("a café", 1, 2, 3, 4)]}
     ((id, row),) = keyed_rows(saved({"007": {"question": "Is it a café?"}}))
     assert (id, row.cells) == ("007", {"question": "Is it a café?"})
+
+
+def test_a_workbook_s_id_keeps_the_zeros_that_it_shows(tmp_path):
+    book = Workbook()
+    for row in (["id", "image", "question"], [7, "a.jpg", "Why?"], [8, "a.jpg", "How?"]):
+        book.active.append(row)
+    book.active["A2"].number_format = "000"
+    book.save(tmp_path / "a.xlsx")
+    assert [id for id, *_ in asked(tmp_path / "a.xlsx")] == ["007", "8"]

@@ -11,7 +11,7 @@ from tests.support.data import ROOT
 from tests.train.test_packing import trainable_of
 from volcano_ray import InputError, ModelSettings
 from volcano_ray.models.shape import DecoderShape
-from volcano_ray.runtime import nodes
+from volcano_ray.runtime.pool import plan_pool
 from volcano_ray.train import launch
 from volcano_ray.train.memory import Machine, ModelSize, Plan
 from volcano_ray.train.recipe import Recipe
@@ -25,7 +25,9 @@ EIGHT_A100S = Machine(host_bytes=512 * GB, gpu_bytes=40 * GB, places=8)
 def plan(machine, workers=1, **recipe):
     shape = DecoderShape.of(synthetic.config("7b"), 32000)
     size = ModelSize(shape=shape, tower=303 * 10**6, projector=21 * 10**6, value_bytes=2)
-    return Plan(size=size, machine=machine, recipe=Recipe(**recipe), workers=workers)
+    return Plan(
+        size=size, machine=machine, recipe=Recipe(**recipe), workers=workers, most_workers=2
+    )
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -49,8 +51,13 @@ def test_7b_needs_zero_s_18_bytes_a_parameter_and_fits_the_training_node():
     ("machine", "recipe", "lack", "advice"),
     [
         (H100, {}, "each GPU, which has 80", "--workers 2; or --lora; or --offload"),
-        (L40S, {}, "each GPU, which has 48", "--workers 4; or --lora"),
-        (L40S, {"offload": True}, "a node, which has 64", "--workers 4; or --lora"),
+        (L40S, {}, "each GPU, which has 48", "--workers 4 on a larger cluster; or --lora"),
+        (
+            L40S,
+            {"offload": True},
+            "a node, which has 64",
+            "--workers 4 on a larger cluster; or --lora",
+        ),
         (Machine(host_bytes=16 * GB, gpu_bytes=None, places=1), {}, "a node", "a smaller --model"),
     ],
 )
@@ -81,4 +88,7 @@ def test_several_workers_go_to_the_training_node(toy_folder, monkeypatch, asked,
     monkeypatch.setattr("ray.available_resources", dict)
     workers = launch.plan_workers(ModelSettings(model=str(toy_folder)), asked)
     assert (workers.number, workers.resources) == (number, resources)
-    assert nodes.usable_gpus(nodes.cluster_nodes(), ModelSettings()) == 8  # for other jobs
+    pool = plan_pool(ModelSettings(model=str(toy_folder)), None)
+    ((label, value),) = launcher["available_node_types"]["training"]["labels"].items()
+    assert (pool.most, pool.labels) == (8, {label: f"!{value}"})
+    assert workers.labels == (pool.labels if number == 1 else None)

@@ -92,6 +92,6 @@ def test_each_worker_downloads_only_its_shard_from_s3(s3, llava_folder, tmp_path
     downloads = Counter(
         re.findall(r"GET \S*/shards/zero_pp_rank_(\d)_mp_rank_00_(\w+)", caplog.text)
     )
-    assert downloads == {(r, f"{part}_states"): 1 for r in "01" for part in ("model", "optim")}
+    assert downloads == {("0", "model_states"): 2} | {(rank, "optim_states"): 1 for rank in "01"}
     losses = [json.loads(line)["loss"] for line in read(s3, "losses.jsonl").splitlines()]
     assert losses == pytest.approx(expected(llava_folder, tmp_path, 4)[1], abs=1e-4)

@@ -128,7 +128,8 @@ class Annotations:
                     ZeroDivisionError,
                 ) as error:
                     cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-                    raise InputError(f"{place} is not in COCO's format: {cause}") from error
+                    form = "a map's format" if is_object_map(cells) else "COCO's format"
+                    raise InputError(f"{place} is not in {form}: {cause}") from error
 
     def find(self, image: str) -> Photo | None:
         marked = self._photos.get(_key(image))
@@ -168,6 +169,8 @@ class Annotations:
 
     def _add_map(self, cells: dict[str, list[str]]) -> None:
         for key, names in cells.items():
+            if not _is_names(names):
+                raise ValueError(f"the objects of {key} must be a list of names")
             photo = self._listed.setdefault(key.strip(), ListedPhoto(key.strip()))
             photo.names = list(dict.fromkeys(filter(None, map(str.strip, photo.names + names))))
             self._categories |= dict.fromkeys(photo.names)
@@ -203,9 +206,14 @@ class Annotations:
 
 
 def is_object_map(cells: Mapping[str, Any]) -> bool:
+    """By its keys or else by its values, so that one bad entry can be named."""
     lists = cells.values()
-    is_lists = all(isinstance(each, list) for each in lists)
-    return is_lists and any(lists) and all(isinstance(n, str) for names in lists for n in names)
+    has_names = any(lists) and all(map(_is_names, lists))
+    return has_names or (bool(cells) and all(key.isdecimal() or is_photo(key) for key in cells))
+
+
+def _is_names(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 
 def _map_keys(file: str) -> list[str]:

@@ -42,7 +42,7 @@ class Reading(NamedTuple):
 
 class Description(NamedTuple):
     reading: Reading
-    support: dict[Thing, float]  # lacks what `verify` could not check
+    support: dict[Thing, float]
     noticed: list[str]  # what the student sees, and left out
 
     @classmethod

@@ -25,9 +25,12 @@ from volcano_ray.eval.scoring.task import json_file
 from volcano_ray.methods.claims import VERIFY_MIN_SUPPORT
 from volcano_ray.methods.volcano.decide import without_format_instruction
 from volcano_ray.methods.volcano.prompts import StagePrompts
+from volcano_ray.runs.folder import RunFolder
+from volcano_ray.runs.identity import run_location
 
 # Beside annotations, `verify` only removes what is more likely false than true.
 _MIN_SUPPORT_WITH_ANNOTATIONS = 0.4
+_GROUPED = "loss_groups"
 _COMMON = 100  # so many of the student's commonest objects stand in for categories
 
 
@@ -36,7 +39,7 @@ class Lessons:
     """What to teach. None of it is part of a build's identity: it only rewrites the result."""
 
     by_self: bool = False
-    descriptions: bool = True
+    descriptions: bool | None = None  # on, unless a model teaches
     decide: bool = True
     balance: bool = True
     synonyms: str | None = None
@@ -64,12 +67,14 @@ def build_feedback(
     else:
         photos, statistics, items = _annotated(sources, teacher, lambda *drop: drops.append(drop))
     data = digest([SELF, photos] if lessons.by_self else items or photos)
-    chosen = {"data": data, "seed": sources.seed}
+    is_grouped = bool(lessons.descriptions) or not _is_from_00078d7(out)
+    describes = is_grouped and not teacher if lessons.descriptions is None else lessons.descriptions
+    chosen = {"data": data, "seed": sources.seed} | ({_GROUPED: True} if is_grouped else {})
     with building("build-feedback", chosen, drops, out, teacher, student.watcher) as build:
         shown = [image for image, photo in photos.items() if photo.things or lessons.by_self]
         asked = {
             image: random.Random(f"{sources.seed} {image}").choice(descriptions.WORDINGS)
-            for image in (shown if lessons.descriptions else ())
+            for image in (shown if describes else ())
         }
         described = student.descriptions(build, asked)
         least = VERIFY_MIN_SUPPORT if lessons.by_self else _MIN_SUPPORT_WITH_ANNOTATIONS
@@ -83,15 +88,24 @@ def build_feedback(
         topics, counts = _on_questions(build, items, student, lessons, bool(teacher), sources.seed)
         counts.update(descriptions_right=0, descriptions_wrong=0)
         for image, description in described.items():
-            cases = _on_description(description, photos[image], truth, statistics, sources.seed)
+            photo = photos[image]
+            absent = truth.absent(photo)
+            absent = truth.unlikely(statistics, photo, len(photos)) if lessons.by_self else absent
+            cases = _on_description(description, photo, truth, absent, sources.seed)
             counts["descriptions_right" if cases[0]["is_right"] else "descriptions_wrong"] += 1
             topics[f"{image}-description"] = Topic(
                 *("description", image, asked[image], cases[0]["revision"]),
                 cases if lessons.balance else cases[:1],
             )
-        files = _files(topics, counts, decide=lessons.decide)
+        files = _files(topics, counts, decide=lessons.decide, is_grouped=is_grouped)
         samples = len(items) + len(asked) + len(drops)
         return build.finish(samples, files, sources.image_folder, **counts)
+
+
+def _is_from_00078d7(out: str | None) -> bool:
+    """Such a folder keeps its records as they were, or a `train` on them could not resume."""
+    saved = out and RunFolder(run_location(out, {}), "build").manifest()
+    return bool(saved and _GROUPED not in saved["settings"])
 
 
 def _unlabelled(sources: Sources) -> dict[str, Photo]:
@@ -131,7 +145,9 @@ def _on_questions(
     seed: int,
 ) -> tuple[dict[str, Topic], Counter[str]]:
     attempts = {}
-    for id, answer in student.answers(build, items).items():
+    # The student's own questions change when a failed description is made again.
+    name = f"student-{digest(items)}" if lessons.by_self else "student"
+    for id, answer in student.answers(build, name, items).items():
         item = items[id]
         if lessons.by_self and item.quiz and item.quiz.read(answer) != item.gold:
             build.drop(id, "the student's answer and its description disagree")
@@ -147,27 +163,33 @@ def _on_questions(
 
 
 def _on_description(
-    description: Description, photo: Photo, truth: Truth, statistics: Statistics, seed: int
+    description: Description, photo: Photo, truth: Truth, absent: list[str], seed: int
 ) -> list[Case]:
     own = descriptions.on_own_text(description, photo, truth)
     draw = random.Random(f"{seed} {photo.file} twin")
-    twin = descriptions.on_twin(own["revision"], statistics.absent(photo), draw)
+    twin = descriptions.on_twin(own["revision"], absent, draw)
     return [own, twin] if twin else [own]
 
 
-def _files(topics: Mapping[str, Topic], counts: Counter[str], *, decide: bool) -> dict[str, bytes]:
+def _files(
+    topics: Mapping[str, Topic], counts: Counter[str], *, decide: bool, is_grouped: bool
+) -> dict[str, bytes]:
     """None, if there is no feedback. Each stage's records are added to `counts`."""
     files: dict[str, list[Any]] = {"feedback.json": [], "gold.json": [], "corrected.json": []}
+
+    def grouped(record: dict[str, Any], group: str) -> dict[str, Any]:
+        return record | {LOSS_GROUP: group} if is_grouped else record
+
     for id, topic in topics.items():
         plain = files["gold.json" if topic.kind == "question" else "corrected.json"]
         record = one_turn(id, topic.image, topic.question, topic.gold)
-        plain.append(record | {LOSS_GROUP: topic.kind})
+        plain.append(grouped(record, topic.kind))
         for index, case in enumerate(topic.cases):
             for stage, name, asked, answer in _stages(topic.question, case, StagePrompts()):
                 if decide or stage != "decide":
                     counts[stage] += 1
                     record = one_turn(f"{id}-{index}-{name}", topic.image, asked, answer)
-                    files["feedback.json"].append(record | {LOSS_GROUP: f"{topic.kind} {stage}"})
+                    files["feedback.json"].append(grouped(record, f"{topic.kind} {stage}"))
     return {name: json_file(each) for name, each in files.items()} if files["feedback.json"] else {}
 
 

@@ -24,16 +24,22 @@ class Student:
     replicas: int | None
     watcher: Watcher
 
-    def answers(self, build: Build, items: Mapping[str, Item]) -> dict[str, str]:
+    def answers(self, build: Build, name: str, items: Mapping[str, Item]) -> dict[str, str]:
         asked = {id: (item.image, item.question) for id, item in items.items()}
-        outcomes = self._ask(build, "student", asked, mode="direct")
+        outcomes = self._ask(build, name, asked, mode="direct")
         return {id: str(outcome.answer) for id, outcome in outcomes.items()}
 
     def descriptions(self, build: Build, questions: Mapping[str, str]) -> dict[str, Description]:
         """By image. The threshold is applied later; at 1, `verify` always seeks a missed object."""
         asked = {image: (image, question) for image, question in questions.items()}
         outcomes = self._ask(build, "descriptions", asked, mode="verify", min_support=1.0)
-        return {image: Description.of(outcome.trace or {}) for image, outcome in outcomes.items()}
+        described = {}
+        for image, outcome in outcomes.items():
+            if (trace := outcome.trace or {})["unchecked"]:
+                build.drop(image, f"the description could not be checked: {trace['unchecked']}")
+            else:
+                described[image] = Description.of(trace)
+        return described
 
     def _ask(
         self, build: Build, name: str, asked: Mapping[str, tuple[str, str]], **method: Any

@@ -82,7 +82,7 @@ def feedback(
     sources = replace(sources, image_column=image_column, quizzed=quizzed)
     lessons = Lessons(
         by_self=by_self,
-        descriptions=teacher is None if descriptions is None else descriptions,
+        descriptions=descriptions,
         decide=decide,
         balance=balance,
         synonyms=synonyms,

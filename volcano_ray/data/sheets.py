@@ -6,7 +6,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import TextIO
+from typing import Any, TextIO
 
 from volcano_ray.data.photos import is_photo
 
@@ -104,12 +104,17 @@ def _first_sheet(content: bytes) -> Iterator[tuple[int, list[str]]]:
     try:
         book = load_workbook(io.BytesIO(content), read_only=True, data_only=True)
         book.worksheets[0].reset_dimensions()  # some exporters record too few rows
-        for number, cells in enumerate(book.worksheets[0].values, 1):
-            # Excel writes a carriage return in a cell as this code.
-            texts = ["" if cell is None else str(cell).replace("_x000D_", "") for cell in cells]
-            yield number, texts
+        for number, cells in enumerate(book.worksheets[0].rows, 1):
+            yield number, list(map(_shown, cells))
     except (KeyError, IndexError, SyntaxError) as error:
         raise ValueError(f"it is no whole Excel workbook ({error})") from error
+
+
+def _shown(cell: Any) -> str:
+    if type(cell.value) is int and not cell.number_format.strip("0"):  # an id such as 007
+        return f"{cell.value:0{len(cell.number_format)}}"
+    # Excel writes a carriage return in a cell as this code.
+    return "" if cell.value is None else str(cell.value).replace("_x000D_", "")
 
 
 def _headed(lines: Lines, unit: str, start: tuple[int, ...], advice: str = "") -> Rows:

@@ -12,7 +12,7 @@ from volcano_ray.core.settings import ModelSettings
 from volcano_ray.runtime.autoscaler import GPUS_VARIABLE, TRAINING, node_groups
 
 _MOST_FOLDERS = 64
-_NODE_ID = "ray.io/node-id"
+_NODE_ID, _KEPT_FOR = "ray.io/node-id", "kept-for"
 
 
 class Nodes(NamedTuple):
@@ -41,6 +41,11 @@ def cluster_nodes(*, for_training: bool = False) -> list[Nodes]:
         Nodes(number, int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
         for number, resources in max(choices, key=total)
     ]
+
+
+def off_training_nodes() -> dict[str, str] | None:
+    """A label selector. Without it, the autoscaler would start such a node for any eight GPUs."""
+    return {_KEPT_FOR: f"!{TRAINING}"} if cluster_nodes(for_training=True) else None
 
 
 def usable_gpus(nodes: Iterable[Nodes], model: ModelSettings) -> int:

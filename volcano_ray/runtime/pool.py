@@ -11,7 +11,14 @@ from volcano_ray.models.identity import pin
 from volcano_ray.runtime.grouping import BlockSize
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.ledger import Ledger
-from volcano_ray.runtime.nodes import Nodes, SharedPaths, cluster_nodes, say_if_taken, usable_gpus
+from volcano_ray.runtime.nodes import (
+    Nodes,
+    SharedPaths,
+    cluster_nodes,
+    off_training_nodes,
+    say_if_taken,
+    usable_gpus,
+)
 from volcano_ray.runtime.packed import forget_old_blocks
 from volcano_ray.runtime.replicas import WorkerConfig
 from volcano_ray.runtime.served import find_served
@@ -42,6 +49,7 @@ class Pool:
     blocks_at_once: int
     is_fixed: bool = True
     takes_new_nodes: bool = False  # and so may grow past `most`
+    labels: dict[str, str] | None = None  # select the nodes
     served: str | None = None  # the name of a `serve`, whose replicas one actor then feeds
 
     @property
@@ -117,6 +125,7 @@ class Pool:
             ),
             num_cpus=self.cpus,
             num_gpus=self.gpus,
+            label_selector=self.labels,
         )
         scaling = answered.context.autoscaling_config
         scaling.actor_pool_util_upscaling_threshold = _GROW_ABOVE
@@ -176,6 +185,7 @@ def plan_pool(model: ModelSettings, replicas: int | None, least: int | None = No
         blocks_at_once=_BLOCKS_AT_ONCE[device],
         is_fixed=bool(replicas),
         takes_new_nodes=bool(gpus) and not replicas,
+        labels=off_training_nodes(),
     )
 
 

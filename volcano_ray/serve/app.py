@@ -67,7 +67,11 @@ def application(pool: Pool, modes: Modes, settings: ServeSettings, key: str | No
         max_ongoing_requests=online + blocks,
         max_queued_requests=settings.max_queued,
         request_router_config={"request_router_class": _ROUTER},
-        ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
+        ray_actor_options={
+            "num_cpus": pool.cpus,
+            "num_gpus": pool.gpus,
+            "label_selector": pool.labels or {},
+        },
         max_constructor_retry_count=3,
         health_check_period_s=5,
         graceful_shutdown_timeout_s=120,  # for the answers under way when it scales down

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from volcano_ray.core.errors import InputError
 from volcano_ray.core.method import Mode
@@ -67,6 +67,11 @@ class Strict(BaseModel):
             ) from None
 
 
+def or_text(field: str, **others: str) -> BeforeValidator:
+    """Lets a string stand for a list of one item, which has it as its `field`."""
+    return BeforeValidator(lambda it: [others | {field: it}] if isinstance(it, str) else it)
+
+
 Detail = Literal["auto", "low", "high", "original"]  # the model has one way to see an image
 
 
@@ -88,16 +93,9 @@ class _Part(Strict):
 
 class _Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[_Part]
+    content: Annotated[list[_Part], or_text("text", type="text")]
     name: str | None = None  # no chat template has a place for it
     parsed: Any = None  # the openai client's copy of the content
-
-    @model_validator(mode="before")
-    @classmethod
-    def _text_as_a_part(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(given.get("content"), str):
-            return given | {"content": [{"type": "text", "text": given["content"]}]}
-        return given
 
 
 class StreamOptions(Strict):

@@ -5,9 +5,9 @@ import time
 import uuid
 from collections.abc import Iterator
 from itertools import count
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from volcano_ray.serve.errors import ApiError
 from volcano_ray.serve.protocol import (
@@ -18,6 +18,7 @@ from volcano_ray.serve.protocol import (
     NamedSchema,
     Strict,
     Tokens,
+    or_text,
 )
 from volcano_ray.serve.replies import Part
 
@@ -39,16 +40,9 @@ class _Content(Strict):
 class _Item(Strict):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[_Content]
+    content: Annotated[list[_Content], or_text("text", type="input_text")]
     id: str | None = None
     status: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _text_as_a_part(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(given.get("content"), str):
-            return given | {"content": [{"type": "input_text", "text": given["content"]}]}
-        return given
 
 
 class _Format(NamedSchema):
@@ -60,19 +54,16 @@ class _Text(Strict):
 
 
 class ResponseRequest(Generating):
-    input: list[_Item] = Field(min_length=1, max_length=MAX_MESSAGES - 1)
+    input: Annotated[
+        list[_Item],
+        Field(min_length=1, max_length=MAX_MESSAGES - 1),
+        or_text("content", role="user"),
+    ]
     instructions: str | None = None
     max_output_tokens: Tokens = None
     text: _Text = _Text()
     include: list[Literal["message.output_text.logprobs"]] = Field(default=[])
     store: bool = False  # nothing is kept either way, and the reply says so
-
-    @model_validator(mode="before")
-    @classmethod
-    def _text_as_a_message(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(given.get("input"), str):
-            return given | {"input": [{"role": "user", "content": given["input"]}]}
-        return given
 
     def as_chat(self) -> ChatRequest:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -12,7 +12,7 @@ from volcano_ray.core.errors import InputError, VolcanoError
 from volcano_ray.core.settings import CPU_MODEL, ModelSettings
 from volcano_ray.models.identity import pin
 from volcano_ray.runtime.autoscaler import TRAINING
-from volcano_ray.runtime.nodes import cluster_nodes, say_if_taken, usable_gpus
+from volcano_ray.runtime.nodes import cluster_nodes, off_training_nodes, say_if_taken, usable_gpus
 from volcano_ray.runtime.pool import cpu_replicas
 from volcano_ray.train.worker import CHECKPOINTS, TrainLoop
 
@@ -25,6 +25,8 @@ class WorkerPlan(NamedTuple):
     model: ModelSettings
     number: int
     resources: dict[str, float]
+    most: int  # the GPUs, or else the nodes
+    labels: dict[str, str] | None = None
 
 
 def plan_workers(model: ModelSettings, number: int | None) -> WorkerPlan:
@@ -42,12 +44,16 @@ def plan_workers(model: ModelSettings, number: int | None) -> WorkerPlan:
     if gpus:
         each = {"GPU": 1.0} | ({TRAINING: 1.0} if is_kept else {})
         workers = WorkerPlan(
-            replace(model, device="cuda"), number or min(gpus, _PAPER_S_GPUS), each
+            *(replace(model, device="cuda"), number or min(gpus, _PAPER_S_GPUS), each, gpus),
+            None if is_kept else off_training_nodes(),
         )
     else:
         threads, _ = cpu_replicas(nodes, model.threads, number or 1)
         workers = WorkerPlan(
-            replace(model, device="cpu", threads=threads), number or 1, {"CPU": threads}
+            replace(model, device="cpu", threads=threads),
+            number or 1,
+            {"CPU": threads},
+            sum(each.number for each in nodes if each.cpus),
         )
     say_if_taken(workers.number, workers.resources)
     return workers
@@ -65,8 +71,11 @@ def run_workers(loop: TrainLoop, workers: WorkerPlan) -> Iterator[list[dict[str,
     trainer = TorchTrainer(
         lambda: loop(),
         torch_config=GpuConfig(events=loop.events) if on_gpus else None,
-        scaling_config=ScalingConfig(
-            num_workers=workers.number, use_gpu=on_gpus, resources_per_worker=workers.resources
+        scaling_config=ScalingConfig(  # type: ignore[call-arg]
+            num_workers=workers.number,
+            use_gpu=on_gpus,
+            resources_per_worker=workers.resources,
+            label_selector=workers.labels,
         ),
         # Under the same name, it goes on from its last checkpoint. mypy sees the older class.
         run_config=RunConfig(  # type: ignore[call-arg]

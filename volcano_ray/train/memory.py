@@ -53,6 +53,7 @@ class Plan:
     machine: Machine
     recipe: Recipe
     workers: int
+    most_workers: int  # that the cluster can give memory of their own
 
     @property
     def shards_base(self) -> bool:
@@ -84,7 +85,7 @@ class Plan:
         """Each cheapest change that fits: more such workers, or other flags on these."""
         counts = range(self.workers + 1, _MOST_WORKERS + 1)
         if enough := next((n for n in counts if replace(self, workers=n).fits), None):
-            yield f"--workers {enough}"
+            yield f"--workers {enough}" + " on a larger cluster" * (enough > self.most_workers)
         changes = {
             "--gradient-checkpointing": {"gradient_checkpointing": True},
             "--lora": {"lora": True},

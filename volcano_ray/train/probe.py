@@ -17,7 +17,13 @@ class Probe:
 
         others = dict(workers.resources)
         cpus, gpus = min(others.pop("CPU", 0), 1), others.pop("GPU", 0)
-        task = ray.remote(num_cpus=cpus, num_gpus=gpus, resources=others, max_calls=1)(_planned)
+        task = ray.remote(
+            num_cpus=cpus,
+            num_gpus=gpus,
+            resources=others,
+            label_selector=workers.labels or {},
+            max_calls=1,
+        )(_planned)
         self._verdict = task.remote(loader, recipe, workers)
 
     def raise_if_refused(self) -> None:
@@ -62,7 +68,14 @@ def _planned(loader: DataLoader, recipe: Recipe, workers: WorkerPlan) -> Any:
             gpu_bytes=torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None,
             places=int(min(has[name] // each for name, each in workers.resources.items())) or 1,
         )
-        (plan := Plan(size=size, machine=machine, recipe=recipe, workers=workers.number)).check()
+        plan = Plan(
+            size=size,
+            machine=machine,
+            recipe=recipe,
+            workers=workers.number,
+            most_workers=workers.most,
+        )
+        plan.check()
     except VolcanoError as error:
         return error
     return plan

@@ -26,7 +26,7 @@ class Shards:
         found = filesystem.get_file_info(fs.FileSelector(checkpoint, recursive=True))
         self._paths = {(m[2], int(m[1])): f.path for f in found if (m := _FILE.search(f.path))}
         self._opened: dict[tuple[str, int], Any] = {}
-        self.run = self._open("model", rank if ("model", rank) in self._paths else 0)
+        self.run = self._open("model", 0)  # a later rank's may be left from a save that was cut off
         self._workers = self.run["dp_world_size"]
         self.optimiser = self._optimiser(min(rank, self._workers - 1))
         self._places = {}
