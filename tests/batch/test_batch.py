@@ -263,6 +263,7 @@ def test_another_model_in_the_same_folder_is_refused(head, toy_folder, tmp_path)
     assert "--model was 'a folder at revision" in said
 
 
+@pytest.mark.slow
 def test_a_dataset_maps_to_a_dataset_on_two_cpus(head, toy, toy_folder, tmp_path):
     rows = [
         {"n": n, "image": photo(n % 7).data, "question": f"Is w{n} there?", "answer": "gold"}

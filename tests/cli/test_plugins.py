@@ -78,6 +78,7 @@ def test_a_question_that_looks_like_a_mode_imports_nothing(head, here):
     assert not (head.home / "imported").exists()
 
 
+@pytest.mark.slow
 def test_a_run_records_its_method_and_reports_without_it(head, here, model, toy):
     file, rows = write_questions(here, each=2)
     write_rows(here, [row | {"mode": "signs:missing"} for row in rows])
