@@ -19,11 +19,11 @@ from signs import SIGN
 
 open(os.environ["HOME"] + "/imported", "a").close()
 
-async def shout(model, chat, sampling, *, marks: Annotated[int, "How many."] = 1, limit=0, n=1):
+async def shout(model, chat, sampling, *, marks: Annotated[int, "How many."] = 1, limit=0, times=1):
     if "w5" in chat.question:
         raise KeyError("no five")
     done = await model.generate(Request((chat,), sampling))
-    return Answer(done.text + SIGN * marks * n, {"rounds": marks})
+    return Answer(done.text + SIGN * marks * times, {"rounds": marks})
 """
 MODE = "/proc/self/cwd/shout.py:shout"  # another folder in each process
 
@@ -153,7 +153,7 @@ def test_serve_offers_the_methods_that_it_was_started_with(head, here, model, to
     with served(head, *model, "--mode", MODE, "--marks", 2, "--replicas", 1, "--threads", 1) as api:
         assert "shout" in [each.id for each in api.client.models.list()]
         assert api.ask(model="shout", **asked).choices[0].message.content == said + "!!"
-        chunks = api.ask(model="shout", n=2, extra_body={"marks": 3}, stream=True, **asked)
+        chunks = api.ask(model="shout", extra_body={"marks": 3, "times": 2}, stream=True, **asked)
         assert "".join(each.choices[0].delta.content or "" for each in chunks) == said + "!" * 6
         assert api.ask(model="volcano+shout", **asked).trace["initial"] == said + "!!"
         with pytest.raises(openai.BadRequestError, match="marks must be a whole number"):
