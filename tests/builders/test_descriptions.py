@@ -104,13 +104,19 @@ def test_a_map_names_its_photos_by_id_name_or_stem(tmp_path):
     files = ["000000000009.jpg", "COCO_val2014_000000000139.jpg", "dog.png", "cat.jpg", "other.jpg"]
     for name in files:
         (tmp_path / name).touch()
-    objects = {"9": ["bowl"], "139": [" tv", "tv"], "dog.png": ["dog"], "cat": [], "5": ["cow"]}
+    objects = {
+        "9": ["bowl"],
+        "139": [" tv\xa0set", "tv set"],
+        "dog.png": ["dog"],
+        "cat": [],
+        "5": ["cow"],
+    }
     (file := tmp_path / "objects.json").write_text(json.dumps(objects))
     assert Sources(data=str(file)).data_is_annotations()
     drops = {}
     photos = Annotations([file]).photos_in(str(tmp_path), None, drops.__setitem__)
     assert {name: photo.things for name, photo in photos.items()} == dict(
-        zip(files, (["bowl"], ["tv"], ["dog"]), strict=False)
+        zip(files, (["bowl"], ["tv set"], ["dog"]), strict=False)
     )
     assert drops == {"cat.jpg": "no annotated object", "5": "no image file"}
     (bad := tmp_path / "bad.json").write_text(json.dumps({"a.jpg": ["dog"], "b.jpg": None}))

@@ -172,7 +172,8 @@ class Annotations:
             if not _is_names(names):
                 raise ValueError(f"the objects of {key} must be a list of names")
             photo = self._listed.setdefault(key.strip(), ListedPhoto(key.strip()))
-            photo.names = list(dict.fromkeys(filter(None, map(str.strip, photo.names + names))))
+            tidied = (" ".join(name.split()) for name in photo.names + names)
+            photo.names = list(dict.fromkeys(filter(None, tidied)))
             self._categories |= dict.fromkeys(photo.names)
 
     def _photo(self, file: str) -> Photo:

@@ -28,12 +28,13 @@ function figures({ columns, published, shares }) {
   }
 
   function answers() {
-    const scored = metrics.length > 0 ? { fixed: "fixed", broken: "broken", unreadable: "unreadable", unscored: "unscored" } : {};
+    const hasBaseline = !isAlone || Boolean(first.initial), changed = hasBaseline ? { fixed: "fixed", broken: "broken" } : {};
+    const scored = metrics.length > 0 ? { ...changed, unreadable: "unreadable", unscored: "unscored" } : {};
     const kinds = { questions: "questions", ...scored, cut: "cut off", failed: "failed" };
     return [
       table("Answers", ["", ...Object.values(kinds)], columns.map(({ name, counts }) => [name, ...Object.keys(kinds).map((kind) => counted(counts[kind]))])),
       metrics.length > 0 && el("p.faint",
-        `A question is fixed if it was wrong in ${isAlone ? "its initial answer" : first.name} and is right in the end, and broken if the reverse. `,
+        hasBaseline && `A question is fixed if it was wrong in ${isAlone ? "its initial answer" : first.name} and is right in the end, and broken if the reverse. `,
         "Unreadable and failed answers count as wrong, cut-off ones are scored as they stand, and unscored ones are left out."),
     ];
   }
