@@ -136,6 +136,7 @@ def test_embedded_images_of_several_chunks_reach_their_rows(head, tmp_path):
     assert saved == [[hashlib.sha256(row["image"]).hexdigest()] for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_run_keeps_what_it_finished(head, tmp_path, how):
     file, rows = write_questions(tmp_path, photos=4)
@@ -315,6 +316,7 @@ def test_two_jobs_with_uploaded_folders_share_one_run(head, toy_folder, tmp_path
     assert "Resuming: 1 of 1" in head.submit(*job)
 
 
+@pytest.mark.slow
 def test_the_bare_job_starts_and_says_what_to_do_without_the_hub(head):
     log = head.submit("jobs/eval_pope.py", status=1)
     assert "cannot download lmms-lab/POPE" in log

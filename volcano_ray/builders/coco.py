@@ -210,7 +210,9 @@ def is_object_map(cells: Mapping[str, Any]) -> bool:
     """By its keys or else by its values, so that one bad entry can be named."""
     lists = cells.values()
     has_names = any(lists) and all(map(_is_names, lists))
-    return has_names or (bool(cells) and all(key.isdecimal() or is_photo(key) for key in cells))
+    is_by_photo = bool(cells) and all(key.isdecimal() or is_photo(key) for key in cells)
+    has_records = any(isinstance(each, dict) for each in lists)  # as GQA's questions, by their ids
+    return has_names or (is_by_photo and not has_records)
 
 
 def _is_names(value: object) -> bool:
