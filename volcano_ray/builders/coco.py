@@ -133,7 +133,7 @@ class Annotations:
 
     def find(self, image: str) -> Photo | None:
         marked = self._photos.get(_key(image))
-        key = next((key for key in _map_keys(image) if key in self._listed), None)
+        key = self._map_key(image)
         if key is None or (marked and marked.boxes):
             return marked
         return replace(self._listed[key], file=image, captions=marked.captions if marked else [])
@@ -157,11 +157,18 @@ class Annotations:
     def statistics(self) -> Statistics:
         return Statistics.of([*self._photos.values(), *self._listed.values()], self._categories)
 
+    def _map_key(self, file: str) -> str | None:
+        """A map may call a photo by its path, name or stem, or by its id in COCO."""
+        key = _key(file)
+        ids = [key, str(int(key))] if key.isdecimal() else []
+        names = file, os.path.basename(file), image_stem(file), *ids
+        return next((name for name in names if name in self._listed), None)
+
     def _listed_in(self, files: Iterable[str]) -> dict[str, Photo]:
         """The map's photos, by their files. One with no file keeps its key."""
         file_of: dict[str, str] = {}
         for file in sorted(filter(is_photo, files)) if self._listed else ():
-            key = next((key for key in _map_keys(file) if key in self._listed), None)
+            key = self._map_key(file)
             if key is not None and file_of.setdefault(key, file) != file:
                 raise InputError(f"{file_of[key]} and {file} are both the photo {key}: rename one")
         found = {file: photo for file in file_of.values() if (photo := self.find(file))}
@@ -217,13 +224,6 @@ def is_object_map(cells: Mapping[str, Any]) -> bool:
 
 def _is_names(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
-
-
-def _map_keys(file: str) -> list[str]:
-    """What a map may call a photo: its path, name or stem, or its id in COCO."""
-    key = _key(file)
-    ids = [key, str(int(key))] if key.isdecimal() else []
-    return [file, os.path.basename(file), image_stem(file), *ids]
 
 
 def _key(file: str) -> str:
