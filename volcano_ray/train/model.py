@@ -15,6 +15,7 @@ from volcano_ray.engine.layers.tile_cache import TileCache
 from volcano_ray.models.families.base import Family, Vision
 from volcano_ray.models.loading.weights import Weights
 from volcano_ray.models.shape import DecoderShape
+from volcano_ray.train import attention
 from volcano_ray.train.packing import Pack
 from volcano_ray.train.recipe import Recipe
 
@@ -51,7 +52,7 @@ class TrainableModel(nn.Module):
         self._shape = shape = family.shape
         with no_init_weights():
             self.text = AutoModel.from_config(
-                family.config.text_config, dtype=dtype, attn_implementation="sdpa"
+                family.config.text_config, dtype=dtype, attn_implementation=attention.NAME
             )
             self.head = nn.Linear(shape.width, shape.stored_vocabulary, bias=False, dtype=dtype)
         if shape.tied_head:
@@ -73,7 +74,7 @@ class TrainableModel(nn.Module):
         states = self.text(
             inputs_embeds=hidden[None],
             position_ids=positions[:, None] if self._shape.rope_axes else positions[:1],
-            attention_mask=torch.from_numpy(pack.visibility()).to(features.device)[None, None],
+            blocks=attention.blocks_of(pack, features.device),
             use_cache=False,
             **added if deepstack else {},
         ).last_hidden_state[0]
