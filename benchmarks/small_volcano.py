@@ -16,7 +16,7 @@ import command_line
 from volcano_ray.core.settings import CPU_MODEL
 
 TOKENS = 128  # of a description
-_RECIPE = "--lora", "--lora-rank", 32, "--learning-rate", 7e-4, "--batch-size", 12
+_RECIPE = "--lora", "--lora-rank", 32, "--learning-rate", 1.2e-3, "--batch-size", 8
 
 
 def main(options: argparse.Namespace) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def main(options: argparse.Namespace) -> dict[str, Any]:
     flags = ["--model", CPU_MODEL, "--images", options.photos.resolve(), "--limit", options.limit]
     flags += ["--data", options.annotations] if options.annotations else ["--teacher", "self"]
     flags += ["--synonyms", options.synonyms] if options.synonyms else []
-    flags += ["--max-new-tokens", TOKENS, "--pairs", 1, "--quizzed", 20]
+    flags += ["--max-new-tokens", TOKENS, "--pairs", 1, "--quizzed", 30]
     built = command_line.summary("build", "feedback", *flags, "--out", out / "data")
     data = [out / "data"]
     if options.control:

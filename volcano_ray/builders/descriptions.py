@@ -5,13 +5,12 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from volcano_ray.builders.coco import ListedPhoto, Photo
+from volcano_ray.builders.coco import ListedPhoto
 from volcano_ray.builders.truth import Truth
 from volcano_ray.core import phrases
 from volcano_ray.methods.claims.finding import Mention, Thing, find_mentions
 from volcano_ray.methods.claims.rewriting import rewrite
 from volcano_ray.methods.claims.tagging import Sentence, read_sentences
-from volcano_ray.methods.claims.vocabulary import singulars
 
 WORDINGS = (
     phrases.DESCRIBE,
@@ -20,9 +19,9 @@ WORDINGS = (
 )
 Case = dict[str, Any]  # as `critiques.critique` gives them
 
+MOST_CHECKED = 5  # with no last number to reach, a small model repeats its findings for ever
 _SURE = 0.9  # the support from which an object stands in for an annotation
-_OPENING_WORDS = 50
-_TRUE_OPENINGS = 0.25  # or a short text would always hold a false claim
+_DECIDED = 0.25  # of the false descriptions: two orders of two whole texts cost more than the rest
 
 
 class Reading(NamedTuple):
@@ -65,67 +64,49 @@ class Description(NamedTuple):
         return ListedPhoto(file, captions=[self.reading.text], names=names)
 
 
-def on_own_text(description: Description, photo: Photo, truth: Truth) -> Case:
-    """A true description stays as it is. Another gains a missed object, if one is known."""
-    reading, absent = description.reading, truth.absent(photo)
-    false = [
-        thing
-        for thing in reading.things
-        if not truth.holds(absent, thing.name, description.support.get(thing, 1))
-    ]
-    noticed = [name for name in description.noticed if truth.holds(absent, name, 1)]
-    missed = [*noticed, *truth.missed(photo, (thing.name for thing in reading.things))]
-    added = [thing for name in missed for thing in Reading.of(f"I see the {name}.").things]
-    case = _case(reading, false, added[:1] if false else [])
-    return case | {"options": [case["revision"], reading.text] if false else None}
+def on_own_text(description: Description, truth: Truth, draw: random.Random) -> list[Case]:
+    """A true description stays as it is. Another gains a missed object, if one is known.
 
-
-def on_twin(true_text: str, absent: Sequence[str], draw: random.Random) -> Case | None:
-    """The text's opening, with one object swapped for an absent one.
-
-    The two are as long as each other, so only the photo can decide between them.
+    The first case has the revision. A false description is critiqued twice, in other orders.
     """
-    whole = Reading.of(true_text)
-    said = {form for word in re.findall(r"\w+", true_text.lower()) for form in singulars(word)}
-    early = [thing for thing in whole.things if thing.words_before < _OPENING_WORDS]
-    others = [name for name in absent if said.isdisjoint(name.lower().split())]
-    if not (early and others):
-        return None
-    thing, other = draw.choice(early), draw.choice(others)
-    mentions = [each for each in whole.mentions if each.thing == thing]
-    ends = [sentence.end for sentence in whole.sentences]
-    end = next(end for end in ends[1:] or ends if end >= mentions[0].end)
-    opening = true_text[:end]
-    name = phrases.plural(other) if thing.is_plural else other
-    twin = Reading.of(_swapped(opening, [each for each in mentions if each.end <= end], name))
-    false = [each for each in twin.things if each.name.endswith(name.lower().split()[-1])]
+    reading, support = description.reading, description.support
+    false = [each for each in reading.things if not truth.holds(each.name, support.get(each, 1))]
+    noticed = [name for name in description.noticed if truth.holds(name, 1)]
+    missed = [*noticed, *truth.missed(thing.name for thing in reading.things)]
+    added = [thing for name in missed for thing in Reading.of(f"I see the {name}.").things]
+    doubted = sorted(reading.things, key=lambda each: (each not in false, support.get(each, 1)))
+
+    def shuffled() -> Case:
+        """In order of doubt, a model would learn to say no by a finding's number."""
+        checked = draw.sample(doubted[:MOST_CHECKED], min(len(doubted), MOST_CHECKED))
+        return case_of(reading, checked, false, added[:1] if false else [])
+
+    case = shuffled()
     if not false:
-        return None
-    if draw.random() < _TRUE_OPENINGS:
-        case = _case(Reading.of(opening), [], [])
-    else:  # the first object is the one that a model can surely find again
-        case = _case(twin, false, [thing] if thing == early[0] and thing.alone else [])
-    return case | {"options": [opening, twin.text]}
+        return [case]
+    options = [case["revision"], reading.text] if draw.random() < _DECIDED else None
+    return [case | {"options": options}, shuffled() | {"stages": ["critique"]}]
 
 
-def _swapped(text: str, mentions: Sequence[Mention], name: str) -> str:
-    article = phrases.with_article(name).split()[0]
-    for each in reversed(mentions):
-        before = re.sub(r"\b([Aa])n? $", rf"\g<1>{article[1:]} ", text[: each.start])
-        is_capital = text[each.start].isupper()
-        text = before + (name.capitalize() if is_capital else name) + text[each.end :]
-    return text
-
-
-def _case(reading: Reading, false: Collection[Thing], added: Sequence[Thing]) -> Case:
+def case_of(
+    reading: Reading,
+    checked: Sequence[Thing],
+    false: Collection[Thing],
+    added: Sequence[Thing] = (),
+) -> Case:
     """The verdict comes last, so that the model can draw it from what it has just found."""
-    said = [f"{t.name.capitalize()}: {'no' if t in false else 'yes'}." for t in reading.things]
-    if false:
-        said.append(f"Remove {phrases.listed([f'the {thing.name}' for thing in false])}.")
+    said = [
+        f"{number}. {'Are' if thing.is_plural else 'Is'} there {thing.asked}? "
+        + ("No." if thing in false else "Yes.")
+        for number, thing in enumerate(checked, 1)
+    ]
+    if found := [thing for thing in checked if thing in false]:
+        said.append(f"Remove {phrases.listed([f'the {thing.name}' for thing in found])}.")
     said += [f"Add {thing.alone}." for thing in added]
     return {
         "initial": reading.text,
-        "feedback": " ".join(said if false else [*said, "The initial answer is right."]),
-        "is_right": not false,
-        "revision": rewrite(*reading, false, added) if false else reading.text,
+        "feedback": " ".join(said if found else [*said, "The initial answer is right."]),
+        "is_right": not found,
+        "revision": rewrite(*reading, found, added) if found else reading.text,
+        "options": None,
     }

@@ -1,12 +1,12 @@
 """Volcano's training data (Lee et al., 2024, section 3.2): critique, revise and decide records."""
 
-import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from random import Random
 from typing import Any, NamedTuple
 
-from volcano_ray.builders import descriptions
+from volcano_ray.builders import descriptions, passages
 from volcano_ray.builders.build import Build, building, digest
 from volcano_ray.builders.coco import Annotations, Drop, Photo, Statistics
 from volcano_ray.builders.critiques import Attempt, Item, gold_like
@@ -15,21 +15,20 @@ from volcano_ray.builders.questions import critiqued, first_turns, quiz_items
 from volcano_ray.builders.sources import Sources
 from volcano_ray.builders.student import Student
 from volcano_ray.builders.teacher import SELF, Teacher
-from volcano_ray.builders.truth import Truth
+from volcano_ray.builders.truth import Categories, Truth
 from volcano_ray.core import storage
 from volcano_ray.core.errors import InputError
 from volcano_ray.data.conversations import LOSS_GROUP, one_turn, read_conversations
 from volcano_ray.data.formats import read_text
 from volcano_ray.data.photos import is_photo
 from volcano_ray.eval.scoring.task import json_file
-from volcano_ray.methods.claims import VERIFY_MIN_SUPPORT
 from volcano_ray.methods.volcano.decide import without_format_instruction
 from volcano_ray.methods.volcano.prompts import StagePrompts
 from volcano_ray.runs.folder import RunFolder
 from volcano_ray.runs.identity import run_location
 
-# Beside annotations, `verify` only removes what is more likely false than true.
-_MIN_SUPPORT_WITH_ANNOTATIONS = 0.4
+_MIN_SUPPORT = 0.7  # under `verify`'s own, as a student's cuts take true objects with them
+_SURE_BY = 0.15  # more support than that, for the true one of two twins
 _GROUPED = "loss_groups"
 _COMMON = 100  # so many of the student's commonest objects stand in for categories
 
@@ -73,13 +72,12 @@ def build_feedback(
     with building("build-feedback", chosen, drops, out, teacher, student.watcher) as build:
         shown = [image for image, photo in photos.items() if photo.things or lessons.by_self]
         asked = {
-            image: random.Random(f"{sources.seed} {image}").choice(descriptions.WORDINGS)
+            image: Random(f"{sources.seed} {image}").choice(descriptions.WORDINGS)
             for image in (shown if describes else ())
         }
         described = student.descriptions(build, asked)
-        least = VERIFY_MIN_SUPPORT if lessons.by_self else _MIN_SUPPORT_WITH_ANNOTATIONS
-        least = least if lessons.min_support is None else lessons.min_support
-        truth = Truth(statistics, synonyms, least)
+        least = _MIN_SUPPORT if lessons.min_support is None else lessons.min_support
+        categories = Categories(statistics.categories, synonyms)
         if lessons.by_self:
             photos = {image: each.as_photo(image) for image, each in described.items()}
             seen = Counter(thing for photo in photos.values() for thing in photo.things)
@@ -89,14 +87,16 @@ def build_feedback(
         counts.update(descriptions_right=0, descriptions_wrong=0)
         for image, description in described.items():
             photo = photos[image]
-            absent = truth.absent(photo)
-            absent = truth.unlikely(statistics, photo, len(photos)) if lessons.by_self else absent
-            cases = _on_description(description, photo, truth, absent, sources.seed)
+            if lessons.by_self:
+                absent = categories.unlikely(statistics, photo, len(photos))
+            else:
+                absent = statistics.absent(photo)
+            truth, draw = Truth(categories, photo, absent, least), Random(f"{sources.seed} {image}")
+            cases = descriptions.on_own_text(description, truth, draw)
+            cases += _exercises(description, truth, draw) if lessons.balance else []
             counts["descriptions_right" if cases[0]["is_right"] else "descriptions_wrong"] += 1
-            topics[f"{image}-description"] = Topic(
-                *("description", image, asked[image], cases[0]["revision"]),
-                cases if lessons.balance else cases[:1],
-            )
+            topic = Topic("description", image, asked[image], cases[0]["revision"], cases)
+            topics[f"{image}-description"] = topic
         files = _files(topics, counts, decide=lessons.decide, is_grouped=is_grouped)
         samples = len(items) + len(asked) + len(drops)
         return build.finish(samples, files, sources.image_folder, **counts)
@@ -162,13 +162,10 @@ def _on_questions(
     return topics, Counter(gold=len(topics), right=verdicts[True], wrong=verdicts[False], **counts)
 
 
-def _on_description(
-    description: Description, photo: Photo, truth: Truth, absent: list[str], seed: int
-) -> list[Case]:
-    own = descriptions.on_own_text(description, photo, truth)
-    draw = random.Random(f"{seed} {photo.file} twin")
-    twin = descriptions.on_twin(own["revision"], absent, draw)
-    return [own, twin] if twin else [own]
+def _exercises(description: Description, truth: Truth, draw: Random) -> list[Case]:
+    reading, supports = description.reading, description.support.items()
+    sure = {thing.name for thing, each in supports if truth.holds(thing.name, each - _SURE_BY)}
+    return [*passages.twins(reading, sure, truth.absent, draw), *passages.cuts(reading, draw)]
 
 
 def _files(
@@ -186,7 +183,7 @@ def _files(
         plain.append(grouped(record, topic.kind))
         for index, case in enumerate(topic.cases):
             for stage, name, asked, answer in _stages(topic.question, case, StagePrompts()):
-                if decide or stage != "decide":
+                if stage in case.get("stages", [stage]) and (decide or stage != "decide"):
                     counts[stage] += 1
                     record = one_turn(f"{id}-{index}-{name}", topic.image, asked, answer)
                     files["feedback.json"].append(grouped(record, f"{topic.kind} {stage}"))

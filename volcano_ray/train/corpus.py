@@ -1,6 +1,7 @@
 """The records to train on, and an account of those that cannot be."""
 
 import hashlib
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -76,17 +77,19 @@ class Corpus:
             raise InputError(f"no record of {flag} can be used. {first['place']}: {cause}")
 
     def weighted(self) -> dict[int, Sample]:
-        """The usable records. A loss group's share goes by its records, not their length."""
+        """The usable records. A loss group's share goes by the square root of their length.
+
+        By the length, a decision would count for nothing. By the record, its noise would drown
+        the few tokens at which a revision departs from its text.
+        """
         usable = self.usable
         groups = {index: record.columns.get(LOSS_GROUP) for index, record in usable.items()}
         records, tokens = Counter(groups.values()), Counter[str | None]()
         for index, group in groups.items():
             tokens[group] += self.measured[index].answer_tokens
         mean_length = tokens.total() / max(len(usable), 1)
-        return {
-            index: replace(usable[index], columns={WEIGHT: mean_length * records[g] / tokens[g]})
-            for index, g in groups.items()
-        }
+        weights = {each: math.sqrt(mean_length * records[each] / tokens[each]) for each in records}
+        return {i: replace(usable[i], columns={WEIGHT: weights[g]}) for i, g in groups.items()}
 
     def shares(self, size: int, epochs: int, seed: int, workers: int) -> list[list[list[Sample]]]:
         """For each worker, its records in each step."""

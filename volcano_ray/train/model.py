@@ -19,6 +19,8 @@ from volcano_ray.train import attention
 from volcano_ray.train.packing import Pack
 from volcano_ray.train.recipe import Recipe
 
+_KEPT_TILES = 1024  # an image comes back in a later step if its records overflow a batch
+
 
 class FrozenTower:
     """The vision tower. Each worker has all of it, outside ZeRO, and runs it only for images."""
@@ -32,7 +34,8 @@ class FrozenTower:
         first = next(vision.projector.parameters(), None)
         unprojected = shape.width * (1 + shape.deepstack_layers)
         self._width = unprojected if first is None else first.shape[1]
-        self._tiles = TileCache(vision.patches, self._like, VISION_BATCH[self._like.device.type])
+        batch = VISION_BATCH[self._like.device.type]
+        self._tiles = TileCache(vision.patches, self._like, batch, _KEPT_TILES)
 
     @torch.no_grad()
     def features(self, pack: Pack) -> Tensor:

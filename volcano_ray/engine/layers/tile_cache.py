@@ -10,15 +10,17 @@ from torch import Tensor
 from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.models.prompt import Tile
 
-_KEPT_TILES, _KEPT_BYTES = 64, 2**29
+KEPT_BYTES = 2**29
 _USUAL_VALUES = 3 * 512 * 512  # of a tile's pixels. Larger ones go in smaller batches
 
 
 class TileCache:
-    def __init__(self, encode: Callable[..., Tensor], like: Tensor, batch: int) -> None:
+    def __init__(
+        self, encode: Callable[..., Tensor], like: Tensor, batch: int, most_tiles: int = 64
+    ) -> None:
         """Pixels take the device and dtype of `like`."""
         self.encode, self.passes = encode, 0
-        self._like, self._batch = like, batch
+        self._like, self._batch, self._most_tiles = like, batch, most_tiles
         self._kept: OrderedDict[int, Tensor] = OrderedDict()
 
     def features(self, tiles: Sequence[Tile]) -> list[Tensor]:
@@ -40,7 +42,7 @@ class TileCache:
 
     def _is_full(self) -> bool:
         kept = self._kept.values()
-        return len(kept) > _KEPT_TILES or sum(each.nbytes for each in kept) > _KEPT_BYTES
+        return len(kept) > self._most_tiles or sum(each.nbytes for each in kept) > KEPT_BYTES
 
     def _batches(self, tiles: Iterable[Tile]) -> Iterator[Sequence[Tile]]:
         alike = defaultdict(list)

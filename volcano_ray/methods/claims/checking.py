@@ -15,7 +15,7 @@ from volcano_ray.methods.claims.finding import Mention, Thing, find_mentions
 from volcano_ray.methods.claims.judging import Evidence, Inventory
 from volcano_ray.methods.claims.rewriting import rewrite
 from volcano_ray.methods.claims.tagging import Sentence, is_english, read_sentences
-from volcano_ray.methods.claims.vocabulary import PEOPLE, singulars
+from volcano_ray.methods.claims.vocabulary import PEOPLE, forms_in, singulars
 
 # A long description can afford to lose a true object, and a caption cannot.
 CHECK_MIN_SUPPORT, VERIFY_MIN_SUPPORT = 0.5, 0.8
@@ -64,7 +64,7 @@ async def _check(
         inventory, answers = await asyncio.gather(judging.inventory(model, chat), asked)
     except NoScores as error:
         return Checked(text, [], str(error))
-    listed = _forms(inventory.text)
+    listed = forms_in(inventory.text)
     support = {
         thing: Evidence(
             log_odds=answers[number],
@@ -113,14 +113,10 @@ def _read(text: str, question: str) -> tuple[list[Sentence], list[Mention], str 
 
 def _missed(text: str, inventory: Inventory) -> list[Thing]:
     """The inventory's first object, if the text lacks it. Later ones are too often false."""
-    said, thing = _forms(text), inventory.first
+    said, thing = forms_in(text), inventory.first
     said |= PEOPLE if said & PEOPLE else set()  # "a man" may be the text's "person"
     is_new = thing and thing.alone and not _is_among(thing, said)
     return [thing] if thing and is_new and inventory.first_log_odds >= _SURE else []
-
-
-def _forms(text: str) -> set[str]:
-    return {form for word in re.findall(r"[\w-]+", text.lower()) for form in singulars(word)}
 
 
 def _is_among(thing: Thing, forms: set[str]) -> bool:

@@ -125,3 +125,8 @@ def names_object(noun: str, *, in_compound: bool = False) -> bool:
     if forms & _CONCRETE or (in_compound and forms & _CONCRETE_IN_COMPOUND):
         return True
     return not any(each in _NO_OBJECTS or _ABSTRACT.search(each) for each in forms)
+
+
+def forms_in(text: str) -> set[str]:
+    """Each word of the text, in every form that it may have in the singular."""
+    return {form for word in re.findall(r"[\w-]+", text.lower()) for form in singulars(word)}
