@@ -11,7 +11,7 @@ import pyarrow as pa
 from volcano_ray.core.errors import VolcanoError
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import this_node
-from volcano_ray.runtime.ray_internals import block_statistics_limiter
+from volcano_ray.runtime.ray_internals import block_statistics_limiter, executor_pacer
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -92,11 +92,17 @@ class PackedWorker(ABC):
 
 
 def forget_old_blocks(dataset: Dataset) -> None:
-    context = dataset.context
-    context.custom_execution_callback_classes = [
-        *context.custom_execution_callback_classes,
-        block_statistics_limiter(),
-    ]
+    _add_callback(dataset, block_statistics_limiter())
+
+
+def rest_while_ahead(dataset: Dataset) -> None:
+    """For a slow reader, whose process would otherwise lose a core and the GIL to Ray's thread."""
+    _add_callback(dataset, executor_pacer())
+
+
+def _add_callback(dataset: Dataset, callback: type[Any]) -> None:
+    known = dataset.context.custom_execution_callback_classes
+    dataset.context.custom_execution_callback_classes = [*known, callback]
 
 
 def values_of(dataset: Dataset) -> Iterator[Any]:

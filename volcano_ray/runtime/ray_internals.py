@@ -3,6 +3,7 @@
 Ray is imported inside each function, since it reads its environment variables on import.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 _MOST_BLOCK_STATISTICS = 1000
+_REST_SECONDS = 0.1
 
 
 def key_value_store(namespace: str) -> SimpleNamespace:
@@ -35,6 +37,19 @@ def block_statistics_limiter() -> type[Any]:
                 del getattr(operator, "_output_blocks_stats", [])[_MOST_BLOCK_STATISTICS:]
 
     return LimitBlockStatistics
+
+
+@cache
+def executor_pacer() -> type[Any]:
+    """A Ray Data callback that rests the executor, which spins while its output is held back."""
+    from ray.data._internal.execution.execution_callback import ExecutionCallback
+
+    class PaceExecutor(ExecutionCallback):
+        def on_execution_step(self, executor: Any) -> None:
+            if executor._output_node[1].output_queue_bytes():
+                time.sleep(_REST_SECONDS)
+
+    return PaceExecutor
 
 
 @contextmanager

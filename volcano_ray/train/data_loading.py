@@ -12,7 +12,7 @@ from volcano_ray.core.sample import Sample
 from volcano_ray.core.settings import ModelSettings
 from volcano_ray.runtime.keys import Keys
 from volcano_ray.runtime.nodes import SharedPaths, this_node
-from volcano_ray.runtime.packed import dataset_of, packed, unpacked, values_of
+from volcano_ray.runtime.packed import dataset_of, packed, rest_while_ahead, unpacked, values_of
 
 if TYPE_CHECKING:
     from volcano_ray.models.families.base import Family
@@ -61,16 +61,16 @@ class DataLoader:
         from ray.data import ActorPoolStrategy
 
         if values:
-            yield from values_of(
-                dataset_of(values).map_batches(
-                    _Actor,
-                    batch_size=None,
-                    batch_format="pyarrow",
-                    fn_constructor_args=(self, work),
-                    compute=ActorPoolStrategy(min_size=1, max_size=most),
-                    **placing,
-                )
+            mapped = dataset_of(values).map_batches(
+                _Actor,
+                batch_size=None,
+                batch_format="pyarrow",
+                fn_constructor_args=(self, work),
+                compute=ActorPoolStrategy(min_size=1, max_size=most),
+                **placing,
             )
+            rest_while_ahead(mapped)
+            yield from values_of(mapped)
 
     def _measure(self, records: dict[int, Sample]) -> dict[int, RecordStats]:
         tokenise = self._tokeniser()

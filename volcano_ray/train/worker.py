@@ -62,8 +62,8 @@ class TrainLoop:
         rank = ray.train.get_context().get_world_rank()
         # A GPU worker books no CPU, and Ray would give an offloaded optimiser one thread.
         share = (os.cpu_count() or 1) // ray.train.get_context().get_local_world_size()
-        torch.set_num_threads(physical_threads(settings.threads or max(1, share // 2)))
         device = hardware.choose_device(settings.device)
+        hardware.prepare(device, physical_threads(settings.threads or max(1, share // 2)))
         dtype = getattr(torch, hardware.choose_dtype(settings.dtype, device))
         family, read_weights = family_for(settings), open_checkpoint(settings).read_weights
         batches, validation = ray.get([self.training[rank], self.validation[rank]])
