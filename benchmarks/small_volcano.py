@@ -16,7 +16,7 @@ import command_line
 from volcano_ray.core.settings import CPU_MODEL
 
 TOKENS = 128  # of a description
-_RECIPE = "--lora", "--lora-rank", 32, "--learning-rate", 1.2e-3, "--batch-size", 8
+_RECIPE = "--lora", "--lora-rank", 32, "--learning-rate", 1.5e-3, "--batch-size", 12
 
 
 def main(options: argparse.Namespace) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def main(options: argparse.Namespace) -> dict[str, Any]:
         *("train", "--model", CPU_MODEL, "--images", options.photos.resolve()),
         *(part for each in data for part in ("--data", each)),
         *("--out", out / ("control" if options.control else "model")),
-        *(*_RECIPE, "--no-gradient-checkpointing"),
+        *(*_RECIPE, "--no-gradient-checkpointing", "--pack-tokens", 2048),
     )
     figures = {key: trained[key] for key in ("samples", "steps", "metrics", "timings")}
     return {"built": built["built"], "trained": figures, "seconds": time.monotonic() - began}
