@@ -33,6 +33,13 @@ def test_ray_data_keeps_block_statistics_where_we_trim_them():
     assert len(operator._output_blocks_stats) == 1000
 
 
+def test_ray_data_says_whether_output_waits():
+    from ray.data._internal.execution import streaming_executor, streaming_executor_state
+
+    assert "_, state = self._output_node" in inspect.getsource(streaming_executor)
+    inspect.signature(streaming_executor_state.OpState.output_queue_bytes).bind("self")
+
+
 def test_ray_knows_the_node_s_memory():
     assert 2**30 < ray_internals.node_memory() <= psutil.virtual_memory().total
 

@@ -148,6 +148,27 @@ def test_ray_data_s_record_of_blocks_does_not_grow(head):
 
 
 @pytest.mark.slow
+def test_ray_data_s_executor_rests_while_its_reader_is_behind(head):
+    script = (
+        "import time, ray; from volcano_ray.runtime import cluster, packed; cluster.connect()\n"
+        "from ray.data._internal.execution.execution_callback import ExecutionCallback\n"
+        "class Count(ExecutionCallback):\n"
+        "    turns = 0\n"
+        "    def on_execution_step(self, _): Count.turns += 1\n"
+        "limits = ray.data.ExecutionResources.for_limits(object_store_memory=2**22)\n"
+        "for rests in (False, True):\n"
+        "    stream = packed.stream_of(lambda: [bytes(2**20)] * 50)\n"
+        "    stream.context.execution_options.resource_limits = limits\n"
+        "    packed._add_callback(stream, Count); rests and packed.rest_while_ahead(stream)\n"
+        "    values = packed.values_of(stream); next(values)\n"
+        "    Count.turns = 0; time.sleep(3); print('turns', Count.turns)\n"
+        "    assert len(list(values)) == 49"
+    )
+    spun, rested = map(int, re.findall(r"turns (\d+)", head.call(sys.executable, "-c", script)[0]))
+    assert rested < spun / 2
+
+
+@pytest.mark.slow
 def test_a_dataset_is_answered_before_all_of_it_is_read(head, toy_folder, tmp_path):
     script = (
         "import os, time, ray, volcano_ray.batch as batch; batch.connect()\n"

@@ -69,7 +69,7 @@ def test_packed_or_not_the_loss_and_gradients_are_transformers(
         torch.testing.assert_close(one.weight.grad, other.weight.grad, atol=1e-5, rtol=1e-3)
 
 
-def test_each_loss_group_gets_the_share_of_its_records(llava_folder, tmp_path):
+def test_each_loss_group_gets_a_share_by_the_root_of_its_length(llava_folder, tmp_path):
     short, long = [(0, ["Which?", "A"])], [(0, ["Why?", "dog " * n + "runs"]) for n in (9, 30)]
     file = training.write_records(tmp_path, short + long)
     groups = zip(json.loads(file.read_text()), ("short", "long", "long"), strict=True)
@@ -81,7 +81,10 @@ def test_each_loss_group_gets_the_share_of_its_records(llava_folder, tmp_path):
     ((batch,),) = corpus.shares(3, 1, 0, 1)
     ours = mean_loss(trainable, tower, list(pack_records(batch, Tokeniser(family, 2048), 4096)))
     plain = oracle.LlavaOracle(llava_folder)
-    theirs = (training.mean_loss(plain, short) + 2 * training.mean_loss(plain, long)) / 3
+    one, *others = (len(family.answer_ids(turns[1])) + 1 for _, turns in short + long)
+    shares = one**0.5, 2 * (sum(others) / 2) ** 0.5
+    losses = training.mean_loss(plain, short), training.mean_loss(plain, long)
+    theirs = (shares[0] * losses[0] + shares[1] * losses[1]) / sum(shares)
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-5)
     assert corpus.digest() != plain_digest
 

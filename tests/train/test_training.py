@@ -134,6 +134,19 @@ def test_a_killed_worker_and_a_killed_driver_resume_to_the_same_losses(
     assert not (out / "checkpoints").exists()
 
 
+def test_a_run_resumes_on_more_workers(cluster, llava_folder, tmp_path):
+    asked, out = [*command(llava_folder, tmp_path, 10), "--save-steps", 4], tmp_path / "out"
+    with cluster.start("volcano-ray", *asked, "--workers", 1) as first:
+        wait_until(lambda: saved_step(out), "a checkpoint", 300)
+        first.send_signal(signal.SIGKILL)
+    nodes = cluster.process, cluster.second
+    wait_until(lambda: not processes_named("RayTrainWorker", *nodes), "the worker's end")
+    assert (saved := saved_step(out)) < 28
+    said = cluster.call("volcano-ray", *asked)[1]
+    assert re.search(r"(\d+)/30 .* steps/s", said)[1] == str(saved)
+    assert losses(out) == pytest.approx(expected(llava_folder, tmp_path, 10)[1], abs=1e-4)
+
+
 def test_a_lora_job_in_bfloat16_outlives_a_worker(cluster, llava_folder, tmp_path):
     _, *flags = command(llava_folder, tmp_path, 3)
     flags += ["--lora", "--lora-rank", 8, "--dtype", "bfloat16", "--save-steps", 5]

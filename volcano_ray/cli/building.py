@@ -58,7 +58,7 @@ def feedback(
     ] = None,
     min_support: Annotated[
         float | None,
-        typer.Option(min=0, max=1, help="For unannotated objects. Default: 0.4, or 0.8 with self."),
+        typer.Option(min=0, max=1, help="For unannotated objects. Default: 0.7."),
     ] = None,
     decide: Annotated[
         bool, typer.Option(help="Write decide records, which the paper lacks.")
