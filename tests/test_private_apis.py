@@ -33,11 +33,11 @@ def test_ray_data_keeps_block_statistics_where_we_trim_them():
     assert len(operator._output_blocks_stats) == 1000
 
 
-def test_ray_data_says_whether_output_waits():
+def test_ray_data_says_whether_its_reader_waits():
     from ray.data._internal.execution import streaming_executor, streaming_executor_state
 
     assert "_, state = self._output_node" in inspect.getsource(streaming_executor)
-    inspect.signature(streaming_executor_state.OpState.output_queue_bytes).bind("self")
+    assert isinstance(streaming_executor_state.OpState.num_waiting_consumers, property)
 
 
 def test_ray_knows_the_node_s_memory():

@@ -200,7 +200,7 @@ def test_a_description_that_cannot_be_checked_is_dropped(tmp_path):
     flags = ["--teacher", "self", "--images", shared("coco/train2017"), "--limit", 2]
     with serving_chat(lambda *_: TEXT) as server, ray_head("--num-cpus=2", "--num-gpus=0") as head:
         flags += ["--endpoint", server.url, "--model", "m", "--out", tmp_path]
-        head.call("volcano-ray", "build", "feedback", *flags, status=1)
+        head.call("volcano-ray", "build", "feedback", *flags, status=2)
     reasons = [each["reason"] for each in lines_of(tmp_path / "dropped.jsonl")]
     assert [reason.partition(":")[0] for reason in reasons] == [
         "the description could not be checked"

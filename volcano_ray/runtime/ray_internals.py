@@ -46,7 +46,7 @@ def executor_pacer() -> type[Any]:
 
     class PaceExecutor(ExecutionCallback):
         def on_execution_step(self, executor: Any) -> None:
-            if executor._output_node[1].output_queue_bytes():
+            if not executor._output_node[1].num_waiting_consumers:
                 time.sleep(_REST_SECONDS)
 
     return PaceExecutor

@@ -11,6 +11,7 @@ from volcano_ray.train.recipe import Recipe
 _GB = 10**9
 _ZERO_S_CHUNK = 10**9  # values that DeepSpeed gathers, and updates, at a time
 _PROCESS_BYTES = 1.5 * _GB  # torch, DeepSpeed and a packer; on a GPU, the context and NCCL
+_TILE_CACHE_BYTES = 2**29
 _LOGIT_BYTES = 12  # in float32: the logits, their softmax and their gradient
 _MOST_WORKERS = 64
 
@@ -108,7 +109,7 @@ class Plan:
         # A weight, its float32 gradient, Adam's two moments, and a float32 copy of a 16-bit one.
         state = trained * (value + 12 + 4 * (value < 4 or recipe.offload)) / self.workers
         state += 4 * min(trained / self.workers, _ZERO_S_CHUNK)  # the gradient, in an update
-        working = _PROCESS_BYTES + size.tower * value + self._activations()
+        working = _PROCESS_BYTES + _TILE_CACHE_BYTES + size.tower * value + self._activations()
         if shards_base:
             state += frozen * value / self.workers
         else:

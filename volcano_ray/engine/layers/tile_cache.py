@@ -10,7 +10,7 @@ from torch import Tensor
 from volcano_ray.engine.kernels.transfer import to_device
 from volcano_ray.models.prompt import Tile
 
-KEPT_BYTES = 2**29
+_KEPT_BYTES = 2**29
 _USUAL_VALUES = 3 * 512 * 512  # of a tile's pixels. Larger ones go in smaller batches
 
 
@@ -42,7 +42,7 @@ class TileCache:
 
     def _is_full(self) -> bool:
         kept = self._kept.values()
-        return len(kept) > self._most_tiles or sum(each.nbytes for each in kept) > KEPT_BYTES
+        return len(kept) > self._most_tiles or sum(each.nbytes for each in kept) > _KEPT_BYTES
 
     def _batches(self, tiles: Iterable[Tile]) -> Iterator[Sequence[Tile]]:
         alike = defaultdict(list)
