@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from volcano_ray.core.phrases import plural, with_article
+from volcano_ray.core.phrases import leading_to, plural
 from volcano_ray.eval.scoring.objects import ObjectFinder
 
 
@@ -60,6 +60,5 @@ def _named(text: str, finder: ObjectFinder) -> Iterator[tuple[int, int, str]]:
 def _swapped(photo: Path, text: str, start: int, end: int, absent: str) -> Caption:
     is_plural = re.search(r"(?i)(?:[^su]s|men|people|children)$", text[start:end])
     name = plural(absent) if is_plural else absent
-    article = with_article(name).split()[0]
-    before = re.sub(r"\b([Aa])n? $", rf"\g<1>{article[1:]} ", text[:start])
+    before = leading_to(name, text[:start])
     return Caption(photo, before + name + text[end:], (len(before), len(before + name)))

@@ -1,7 +1,6 @@
 """Exercises on short passages of a description. A whole one teaches little for its length."""
 
 import random
-import re
 from collections.abc import Collection, Iterator, Sequence
 
 from volcano_ray.builders.descriptions import MOST_CHECKED, Case, Reading, case_of
@@ -60,9 +59,8 @@ def _passages(reading: Reading, length: int) -> Iterator[Reading]:
 
 
 def _swapped(text: str, mentions: Sequence[Mention], name: str) -> str:
-    article = phrases.with_article(name).split()[0]
     for each in reversed(mentions):
-        before = re.sub(r"\b([Aa])n? $", rf"\g<1>{article[1:]} ", text[: each.start])
+        before = phrases.leading_to(name, text[: each.start])
         is_capital = text[each.start].isupper()
         text = before + (name.capitalize() if is_capital else name) + text[each.end :]
     return text

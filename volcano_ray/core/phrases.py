@@ -39,3 +39,9 @@ def plural(thing: str) -> str:
 
 def listed(items: Sequence[str], conjunction: str = "and") -> str:
     return f" {conjunction} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def leading_to(name: str, text: str) -> str:
+    """The text, with a last "a" or "an" made to suit the name that will follow it."""
+    article = with_article(name).split()[0]
+    return re.sub(r"\b([Aa])n? $", rf"\g<1>{article[1:]} ", text)

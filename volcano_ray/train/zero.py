@@ -54,7 +54,7 @@ class ShardedModel:
         )
         if not shards_base:
             _hide_frozen(model)
-        # A layer is gathered as one: hooks on each of a LoRA's modules take a fifth of a step.
+        # A layer is gathered as one: a LoRA has many small modules, and each would get hooks.
         deepspeed.utils.set_z3_leaf_modules(model, [type(model.text.layers[0])])
         optimiser = optimiser_for(model, recipe)
         # Rounded down: the first step of a warm-up learns nothing, and may be the only one.
